@@ -1,0 +1,1 @@
+"""The contract that every model keeps: inputs, abstract models and results."""

@@ -1,0 +1,56 @@
+"""The geometry of a linear decision boundary."""
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+from .._numerics.tracing import float_dtype
+from .inputs import as_array, require_shape
+
+
+class Hyperplane(eqx.Module):
+    """The points where `weight @ x + bias` is 0, or equally, where `normal @ x == offset`.
+
+    Example:
+        ```python
+        line = lj.Hyperplane([-4.0, 1.0], 3.0)
+        nearest_to_origin = line.project([0.0, 0.0])
+        ```
+    """
+
+    weight: Float[Array, " features"]
+    bias: Float[Array, ""]
+
+    def __init__(self, weight: ArrayLike, bias: ArrayLike) -> None:
+        self.weight = jnp.asarray(as_array("weight", weight), float_dtype())
+        self.bias = jnp.asarray(as_array("bias", bias), float_dtype())
+        require_shape("weight", self.weight, (None,), "(features,)")
+        require_shape("bias", self.bias, (), "one number")
+
+    @property
+    def _length(self) -> Float[Array, ""]:
+        largest = jnp.abs(self.weight).max()  # The squares of extreme weights would overflow.
+        return largest * jnp.linalg.norm(self.weight / largest)
+
+    @property
+    def normal(self) -> Float[Array, " features"]:
+        """The unit vector toward the positive side."""
+        return self.weight / self._length
+
+    @property
+    def offset(self) -> Float[Array, ""]:
+        """How far the hyperplane is from the origin, along `normal`."""
+        return -self.bias / self._length
+
+    def _points(self, x: ArrayLike) -> Float[Array, "*batch features"]:
+        points = jnp.asarray(as_array("x", x), float_dtype())
+        require_shape("x", points, (..., len(self.weight)), f"(..., {len(self.weight)})")
+        return points
+
+    def signed_distance(self, x: Float[ArrayLike, "*batch features"]) -> Float[Array, "*batch"]:
+        """The distance of each point, positive on the side that `normal` points to."""
+        return (self._points(x) * self.normal).sum(-1) - self.offset
+
+    def project(self, x: Float[ArrayLike, "*batch features"]) -> Float[Array, "*batch features"]:
+        """The nearest point of the hyperplane to each point."""
+        return self._points(x) - self.signed_distance(x)[..., None] * self.normal

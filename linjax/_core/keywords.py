@@ -1,0 +1,75 @@
+"""The keywords of losses and fits: which values each takes, and the form that models get."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool
+
+from .._numerics.tracing import float_dtype
+from .schema import NON_NEGATIVE, UNIT_INTERVAL
+
+_DOMAINS = {
+    "l2": NON_NEGATIVE,
+    "l1": NON_NEGATIVE,
+    "smoothing": NON_NEGATIVE,
+    "shrinkage": UNIT_INTERVAL,
+    "pooling": UNIT_INTERVAL,
+}
+
+
+@jax.tree_util.register_static
+class Auto:
+    """`shrinkage="auto"`, as a pytree with no leaves."""
+
+
+AUTO = Auto()
+
+
+def read_keywords(owner: str, defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict:
+    """Check `given`, and fill in `defaults`. Numbers become arrays, so none causes a retrace.
+
+    A keyword whose default is None costs something to support, and stays None when it is 0.
+    `offset` is data, and travels with the rows.
+    """
+    for name in given.keys() - defaults.keys():
+        takes = ", ".join(defaults) or "none"
+        raise TypeError(f"{owner} has no keyword {name!r}. Its keywords: {takes}.")
+    return {
+        name: _read(name, given.get(name), default)
+        for name, default in defaults.items()
+        if name != "offset"
+    }
+
+
+def _read(name: str, value: Any, default: Any) -> Any:
+    value = default if value is None else value
+    if value is None:
+        return None
+    if isinstance(value, str):
+        if (name, value) != ("shrinkage", "auto"):
+            also = ' or "auto"' if name == "shrinkage" else ""
+            raise ValueError(f"{name} must be a number{also}, not {value!r}.")
+        return AUTO
+    if np.ndim(value) != 0:
+        raise ValueError(
+            f"{name} must be one number, not an array of shape {np.shape(value)}. To try several, "
+            "use jax.vmap or cross_validate."
+        )
+    if isinstance(value, jax.core.Tracer):
+        return value.astype(float_dtype())
+    number = np.asarray(value, float_dtype())
+    if not _DOMAINS[name].contains(number):
+        raise ValueError(f"{name} must be {_DOMAINS[name].rule}, not {value}.")
+    return None if default is None and number == 0 else number
+
+
+def in_range(keywords: Mapping[str, Any]) -> Bool[Array, ""]:
+    """Whether the keywords are allowed, for those that were traced when they were read."""
+    allowed = jnp.array(True)
+    for name, value in keywords.items():
+        if value is not None and value is not AUTO:
+            allowed &= _DOMAINS[name].contains(value)
+    return allowed

@@ -1,0 +1,93 @@
+"""Run a model's private methods on users' data, and report what they found."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._numerics.chunks import LazyArray
+from .._numerics.device import DeviceRows
+from .._numerics.host import HostRows
+from .._numerics.rows import AbstractRows, Block
+from .._numerics.tracing import Boxed, float_dtype, is_eager, precise
+from .faults import refuse_bad_data
+from .inputs import as_array, on_host, require_shape, rows_of
+from .schema import REALS, Schema
+from .solution import Solution, Status, code
+
+T = TypeVar("T")
+
+
+@functools.partial(jax.jit, static_argnums=0)
+@precise
+def _traced(function: Callable[..., T], rows: DeviceRows, args: Boxed[Any]) -> Boxed[T]:
+    return Boxed(function(rows, *args.value))
+
+
+def run(function: Callable[..., T], rows: AbstractRows, *args: Any) -> T:
+    """`function(rows, *args)`: from Python for host rows, else as one compiled program."""
+    if isinstance(rows, HostRows):
+        return function(rows, *args)
+    return _traced(function, rows, Boxed(args)).value
+
+
+def report(solution: Solution[T], schema: Schema, rows: AbstractRows | None) -> Solution[T]:
+    """Raise or warn if the status is concrete, naming the first bad value if there is one."""
+    status = code(solution.status)
+    if isinstance(status, jax.core.Tracer) or int(status) == code(Status.converged):
+        return solution
+    if int(status) > code(Status.separable):
+        explain(schema, rows)
+    return solution.check()
+
+
+def explain(schema: Schema, rows: AbstractRows | None) -> None:
+    """Raise the error for the first fault in the data, if this process can read it and has one."""
+    if isinstance(rows, HostRows):
+        refuse_bad_data(schema, rows.batches, numbered=rows.size is None)
+    elif isinstance(rows, DeviceRows):
+        data = jax.lax.stop_gradient(rows.data)
+        if all(map(_readable, jax.tree.leaves(data))):
+            refuse_bad_data(schema, [data], numbered=False)
+
+
+def _readable(array: Any) -> bool:
+    return not isinstance(array, jax.core.Tracer) and getattr(array, "is_fully_addressable", True)
+
+
+def _call(block: Block, method: Callable[..., T], model: Boxed[Any]) -> T:
+    x, features = block.x.astype(float_dtype()), model.value._schema.features
+    if features != REALS:
+        x = jnp.where(features.contains(x), x, jnp.nan)
+    return method(model.value, x)
+
+
+def _call_on_blocks(rows: AbstractRows, method: Callable[..., T], model: Any) -> T:
+    return rows.map(_call, jax.tree_util.Partial(method), Boxed(model))
+
+
+def per_row(method: Callable[..., Any], model: Any, X: Any, *, on_device: bool = True) -> Any:
+    """`method(model, x)` of rows `x`, for `X` with any leading axes; in blocks if `X` is on the host.
+
+    Without `on_device` the result may be a NumPy array.
+    """
+    x, width = as_array("X", X), model._schema.width
+    if width is not None:
+        require_shape("X", x, (..., width), f"(..., {width}), since the model has {width} features")
+    lead = x.shape[:-1] if width is not None or x.ndim == 1 else x.shape[:1]
+    if len(lead) != 1:
+        x = x.reshape(-1, x.shape[-1])
+    if isinstance(x, LazyArray) or (is_eager() and on_host(x) and len(x)):
+        values = _call_on_blocks(rows_of(Block(x)), method, model)
+    else:
+        values = run(_call_whole, rows_of(Block(jnp.asarray(x))), method, model)
+    values = values.reshape(lead + values.shape[1:])
+    return jax.device_put(values) if on_device and isinstance(values, np.ndarray) else values
+
+
+def _call_whole(rows: DeviceRows, method: Callable[..., T], model: Any) -> T:
+    """As a layer: one plain expression, which XLA can fuse and shard with what surrounds it."""
+    return _call(rows.data, method, Boxed(model))

@@ -1,0 +1,153 @@
+"""The result of a fit. Failure is data here, so that it survives `jit` and `vmap`."""
+
+import warnings
+from typing import Any, Generic, Self, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from .._numerics.moments import Sums
+
+Model = TypeVar("Model")
+
+
+class ConvergenceWarning(UserWarning):
+    """A fit gave a usable model that is not at an optimum."""
+
+
+class Status(eqx.Enumeration):
+    """How a fit ended. `Status[status]` is its message.
+
+    After `max_steps` and `separable` the model is finite and usable. After the others below them,
+    its parameters and their derivatives are NaN.
+    """
+
+    converged = "The optimality condition holds."
+    max_steps = (
+        "The fit ran out of steps before it reached an optimum. Raise max_steps, or add a "
+        "penalty such as l2."
+    )
+    separable = (
+        "The outcomes are separable, wholly or in part, so the likelihood has no maximum and some "
+        "weights would grow without end. Add a penalty such as l2=1e-4."
+    )
+    bad_features = (
+        "X holds a NaN, an infinity or a value that the model doesn't accept. Drop or impute it, "
+        "or give its row sample_weight 0."
+    )
+    bad_labels = (
+        "A label is out of range, or a sample weight or offset is negative or not finite. Mend it, "
+        "or give its row sample_weight 0."
+    )
+    bad_keyword = "A keyword is out of range: penalties are finite and >= 0, shares are in [0, 1]."
+    too_few_classes = (
+        "There is too little to fit: a fit needs rows of positive weight, and a classifier needs "
+        "them in at least two classes."
+    )
+    diverged = (
+        "The fit diverged: its loss or parameters stopped being finite. Lower the learning rate, "
+        "or scale the features."
+    )
+    ill_conditioned = (
+        "The columns are collinear, or their condition number is too high for moments from one "
+        "pass. Give solve the rows themselves, add l2, or turn on float64."
+    )
+
+
+def code(status: Status) -> Any:
+    """The integer behind a status. Later statuses are worse."""
+    return jax.tree.leaves(status)[0]
+
+
+def is_failure(status: Status) -> Bool[Array, "..."]:
+    """Whether the fit gave no model."""
+    return code(status) > code(Status.separable)
+
+
+def worst(*statuses: Status) -> Status:
+    """The gravest of several statuses, each of which may be a batch."""
+    return jax.tree.map(lambda *codes: jnp.stack([jnp.max(c) for c in codes]).max(), *statuses)
+
+
+def first_of(*cases: tuple[ArrayLike, Status], otherwise: Status = Status.converged) -> Status:
+    """The status of the first case that holds."""
+    status = otherwise
+    for holds, result in reversed(cases):
+        status = jax.tree.map(lambda a, b, holds=holds: jnp.where(holds, a, b), result, status)
+    return status
+
+
+def data_status(
+    counts: Array, finite: ArrayLike, *, otherwise: Status = Status.converged
+) -> Status:
+    """Judge data by its total weight in each class, and by whether its features are finite."""
+    return first_of(
+        (~jnp.isfinite(counts.sum()), Status.bad_labels),
+        (~jnp.asarray(finite), Status.bad_features),
+        ((counts > 0).sum() < min(len(counts), 2), Status.too_few_classes),
+        otherwise=otherwise,
+    )
+
+
+def sums_status(
+    sums: Sums, counts: Array | None = None, *, otherwise: Status = Status.converged
+) -> Status:
+    """Judge data by its moments, into which a NaN or an infinity anywhere finds its way."""
+    finite = jnp.isfinite(sums.residual).all()
+    return data_status(sums.counts if counts is None else counts, finite, otherwise=otherwise)
+
+
+class Solution(eqx.Module, Generic[Model]):
+    """A fitted model, and how the fit went.
+
+    Attributes:
+        model: The fitted model.
+        loss: `model.loss` on the training data, with the fit's keywords.
+        steps: The iterations or epochs taken; 0 for a closed form.
+        status: A `Status`.
+        history: From `train`, the loss at each step.
+        state: From `train`, what `train(..., state=)` needs to go on.
+    """
+
+    model: Model
+    loss: Float[Array, ""]
+    steps: Int[Array, ""]
+    status: Status
+    history: Float[Array, " steps"] | None = None
+    state: Any = None
+
+    @property
+    def converged(self) -> Bool[Array, ""]:
+        """Whether the optimality condition holds."""
+        return code(self.status) == code(Status.converged)
+
+    def check(self) -> Self:
+        """Raise or warn as an eager fit would have, and return the solution.
+
+        Call it on what `jax.jit` or `jax.vmap` returns. For a batch it names the first fit at fault.
+        """
+        codes = np.asarray(code(self.status))
+        failed = codes > code(Status.separable)
+        at_fault = np.argwhere(failed if failed.any() else codes != code(Status.converged))
+        if len(at_fault):
+            index = tuple(at_fault[0].tolist())
+            message = Status[jax.tree.map(lambda _: np.asarray(codes[index]), self.status)]
+            if index:
+                place = index[0] if len(index) == 1 else index
+                message = f"Fit {place} ({len(at_fault)} of {codes.size} at fault): {message}"
+            if failed.any():
+                raise ValueError(message)
+            warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        return self
+
+
+def conclude(model: Model, loss: Array, status: Status, steps: ArrayLike = 0) -> Solution[Model]:
+    """A fit's solution, all NaN if it failed. A product, unlike `where`, spoils the gradient too."""
+    poison = jnp.where(is_failure(status), jnp.nan, 1)
+    model, loss = jax.tree.map(
+        lambda a: a * poison.astype(a.dtype) if eqx.is_inexact_array(a) else a, (model, loss)
+    )
+    return Solution(model, loss, jnp.asarray(steps, jnp.int32), status)

@@ -1,0 +1,1 @@
+"""The verbs that users call: solve, train and cross-validate."""

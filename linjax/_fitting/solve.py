@@ -1,0 +1,114 @@
+"""`solve`: the exact minimiser of a model's loss."""
+
+from typing import Any, TypeVar
+
+import numpy as np
+
+from .._core.keywords import AUTO, in_range, read_keywords
+from .._core.model import AbstractClosedForm, AbstractModel, Options, require_count
+from .._core.running import report, run
+from .._core.solution import Solution, Status, conclude, first_of
+from .._numerics.rows import AbstractRows
+from .._numerics.tracing import float_dtype, is_eager, precise
+from .moments import Moments
+
+Model = TypeVar("Model", bound=AbstractModel)
+
+
+def solve(
+    model: Model,
+    X: Any,
+    y: Any = None,
+    *,
+    sample_weight: Any = None,
+    max_steps: int | None = None,
+    tol: float | None = None,
+    **keywords: Any,
+) -> Solution[Model]:
+    """Minimise `model.loss(X, y, **keywords)` exactly.
+
+    A pure function: it can be jitted, batched, differentiated and given sharded rows.
+
+    Args:
+        model: Gives the sizes and, for an iterative solver, the starting point.
+        X: The features, `(rows, features)`; or `Moments`; or a re-iterable of batches `(X, y)` or
+            `(X, y, sample_weight)`.
+        y: The labels.
+        sample_weight: How many times each row counts. Weight 0 deletes a row.
+        max_steps: The most iterations, or the perceptron's epochs. Closed forms take none.
+        tol: The share of the loss that an iterative solver may leave. The default is close to
+            rounding error.
+        **keywords: The model's penalties, such as `l2`.
+
+    Raises:
+        ValueError: On bad data, naming the first bad value. Under a transformation that hides the
+            values, the parameters are NaN instead, and `Solution.check` raises.
+
+    Example:
+        ```python
+        solution = lj.solve(lj.LogisticRegression(4, 3), X, y, l2=1e-3)
+        labels = solution.model.predict(X)
+        ```
+    """
+    require_model(model)
+    if isinstance(X, Moments):
+        if y is not None or sample_weight is not None:
+            raise TypeError("Moments already hold the labels and weights: pass neither.")
+        return report(_solve_moments(model, X, keywords), model._schema, None)
+    rows, checked = model._read(X, y, sample_weight, keywords)
+    return report(run(fit, rows, model, _options(max_steps, tol), checked), model._schema, rows)
+
+
+def require_model(model: Any) -> None:
+    """Raise `TypeError` unless `model` is one of linjax's."""
+    if not isinstance(model, AbstractModel):
+        raise TypeError(
+            f"The first argument must be a model, such as LogisticRegression(4, 3), not {model!r:.80}."
+        )
+
+
+def _options(max_steps: Any, tol: Any) -> Options:
+    if isinstance(max_steps, int | float):
+        max_steps = np.int32(min(require_count("max_steps", max_steps, 1), 2**31 - 1))
+    if isinstance(tol, int | float):
+        if not tol >= 0:
+            raise ValueError(f"tol must be at least 0, not {tol}.")
+        tol = np.asarray(tol, float_dtype())
+    return Options(max_steps, tol)
+
+
+def fit(
+    rows: AbstractRows, model: Model, options: Options, keywords: dict[str, Any]
+) -> Solution[Model]:
+    """`solve`, on checked rows and keywords. It never raises."""
+    return _with_keywords_checked(
+        model._solve(rows, options, **model._resolve(rows, keywords)), keywords
+    )
+
+
+def _with_keywords_checked(solution: Solution[Model], keywords: dict[str, Any]) -> Solution[Model]:
+    if is_eager():  # Concrete keywords were checked when they were read.
+        return solution
+    status = first_of((~in_range(keywords), Status.bad_keyword), otherwise=solution.status)
+    return conclude(solution.model, solution.loss, status, solution.steps)
+
+
+@precise
+def _solve_moments(model: Model, moments: Moments, keywords: dict[str, Any]) -> Solution[Model]:
+    name = type(model).__name__
+    if not isinstance(model, AbstractClosedForm):
+        raise TypeError(f"{name} is not a formula of moments. Give solve the rows, or batches.")
+    checked = read_keywords(name, model._keywords, keywords)
+    if checked.get("shrinkage") is AUTO:
+        raise ValueError(
+            'shrinkage="auto" needs a second pass over the rows. Give solve the rows, or a number.'
+        )
+    sums = moments._as(model._scatter)
+    if sums is None:
+        raise ValueError(f'{name} needs Moments.of(..., scatter="{model._scatter}").')
+    expected = (getattr(model, "num_classes", None), model._schema.width)
+    if sums.anchor.shape != expected:
+        raise ValueError(
+            f"The moments have (classes, features) {sums.anchor.shape}, but the model {expected}."
+        )
+    return _with_keywords_checked(model._from_sums(sums, None, **checked), checked)

@@ -1,0 +1,1 @@
+"""One family a file: its parameters, scores, loss and exact solution."""

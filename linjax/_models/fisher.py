@@ -1,0 +1,244 @@
+"""Fisher's discriminant: the projection that best separates the class means."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from .._core.keywords import AUTO
+from .._core.model import (
+    AbstractClosedForm,
+    AbstractLinearClassifier,
+    AbstractProbabilisticClassifier,
+    Options,
+    replace,
+    require_choice,
+    require_count,
+)
+from .._core.running import per_row, report, run
+from .._core.schema import Classes, Schema
+from .._core.solution import Solution, Status, conclude, first_of, sums_status
+from .._numerics import discriminant
+from .._numerics.cholesky import diagonal, diagonal_matrix, inverse_factor
+from .._numerics.moments import Scatter, Sums, class_sums
+from .._numerics.rows import AbstractRows
+from .._numerics.shrinkage import ledoit_wolf
+from .._numerics.tracing import compiled, epsilon, float_dtype, positive_or_one, root
+from .._numerics.whitening import variance_floor
+from .priors import ABSENT, log_priors, nearness, replaced_log_priors
+
+
+class FisherDiscriminant(
+    AbstractLinearClassifier, AbstractProbabilisticClassifier, AbstractClosedForm
+):
+    """The axes `W` that maximise the spread between classes for the spread within them.
+
+    With `A = W S_W W'` and `B = W S_B W'`, the loss is `-tr(A^-1 B)`. `shrinkage` moves the
+    within-class covariance `S_W` toward its diagonal, and `l2` adds `l2 I` to it. A row goes to the
+    nearest class centroid in the axes, allowing for priors; with all the axes, that is LDA.
+
+    Args:
+        in_features: The number of features.
+        num_classes: The number of classes.
+        num_components: How many axes to keep: by default all `min(num_classes - 1, in_features)`.
+        threshold: `"bayes"` allows for the priors, `"midpoint"` cuts half-way between centroids,
+            and `"grand_mean"` puts every boundary through the mean of the data.
+        criterion: `"trace"`, or `"determinant"` for the loss `logdet A - logdet(A + B)`. They have
+            the same solution, but the second doesn't let one axis outgrow the rest in training.
+        key: For a random starting point; without it the start is a fixed one.
+
+    Attributes:
+        components: The axes, as rows. Axes past the rank of the class means are zero.
+        eigenvalues: Each axis's ratio of between-class to within-class variance.
+        center: The mean of the data.
+        centroids: The class means, transformed.
+
+    Example:
+        ```python
+        model = lj.solve(lj.FisherDiscriminant(4, 3), X, y).model
+        coordinates = model.transform(X)
+        ```
+    """
+
+    components: Float[Array, "components features"]
+    eigenvalues: Float[Array, " components"]
+    center: Float[Array, " features"]
+    centroids: Float[Array, "classes components"]
+    log_priors: Float[Array, " classes"]
+    num_classes: int = eqx.field(static=True)
+    threshold: Literal["bayes", "midpoint", "grand_mean"] = eqx.field(static=True)
+    criterion: Literal["trace", "determinant"] = eqx.field(static=True)
+
+    _keywords: ClassVar[Mapping[str, Any]] = {"l2": 0.0, "shrinkage": None}
+    _scatter: ClassVar[Scatter] = "pooled"
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        num_components: int | None = None,
+        threshold: Literal["bayes", "midpoint", "grand_mean"] = "bayes",
+        criterion: Literal["trace", "determinant"] = "trace",
+        key: PRNGKeyArray | None = None,
+    ) -> None:
+        width = require_count("in_features", in_features, 1)
+        self.num_classes = classes = require_count("num_classes", num_classes, 2)
+        self.threshold = require_choice("threshold", threshold, ("bayes", "midpoint", "grand_mean"))
+        self.criterion = require_choice("criterion", criterion, ("trace", "determinant"))
+        most = min(classes - 1, width)
+        count = require_count(
+            "num_components", most if num_components is None else num_components, 1
+        )
+        if count > most:
+            raise ValueError(
+                f"num_components is {count}, but {classes} classes and {width} features have at "
+                f"most {most} discriminant axes."
+            )
+        # The loss has no gradient at zero, so the fixed start is a generic matrix.
+        start = (
+            np.random.default_rng(0).standard_normal((count, width)) / width**0.5,
+            np.zeros(count),
+            np.zeros(width),
+            np.zeros((classes, count)),
+            np.full(classes, -np.log(classes)),
+        )
+        self.components, self.eigenvalues, self.center, self.centroids, self.log_priors = (
+            jax.device_put([part.astype(float_dtype()) for part in start])
+        )
+        if key is not None:
+            self.components = jax.random.normal(key, (count, width), float_dtype()) / width**0.5
+
+    @property
+    def _schema(self) -> Schema:
+        return Schema(self.components.shape[-1], Classes(self.num_classes))
+
+    # Scores
+
+    def _transform(self, x: Float[Array, "rows features"]) -> Float[Array, "rows components"]:
+        return (x - self.center) @ self.components.T
+
+    def transform(
+        self, X: Float[ArrayLike, "*batch features"]
+    ) -> Float[Array, "*batch components"]:
+        """Coordinates on the axes: centred, with unit covariance within the classes.
+
+        On each axis, the last class that is off centre lies on the positive side.
+        """
+        return per_row(FisherDiscriminant._transform, self, X)
+
+    @property
+    def _offsets(self) -> Float[Array, " classes"]:
+        """What the threshold rule adds to `-|z - centroid|^2 / 2`."""
+        if self.threshold == "bayes":
+            return self.log_priors
+        offsets = 0 if self.threshold == "midpoint" else (self.centroids**2).sum(-1) / 2
+        return jnp.where(self.log_priors > ABSENT / 2, offsets, ABSENT)
+
+    def _outputs(self, per_class: Float[Array, "classes ..."]) -> Float[Array, "outputs ..."]:
+        return per_class[1:] - per_class[:1] if self.num_classes == 2 else per_class
+
+    @property
+    def weight(self) -> Float[Array, "outputs features"]:
+        """The weights of the linear scores."""
+        return self._outputs(self.centroids) @ self.components
+
+    @property
+    def bias(self) -> Float[Array, " outputs"]:
+        """The biases of the linear scores."""
+        at_center = self._offsets - (self.centroids**2).sum(-1) / 2
+        return self._outputs(at_center) - self.weight @ self.center
+
+    def _contrasts(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
+        return nearness(self._transform(x), self.centroids) + self._offsets
+
+    @property
+    def priors(self) -> Float[Array, " classes"]:
+        """Each class's prior probability."""
+        return jax.nn.softmax(self.log_priors)
+
+    def with_priors(self, priors: Float[ArrayLike, " classes"]) -> Self:
+        """The same axes with other priors, which move only the `"bayes"` thresholds."""
+        return replace(self, log_priors=replaced_log_priors(self.log_priors, priors))
+
+    # The loss
+
+    def _resolve(self, rows: AbstractRows, keywords: dict[str, Any]) -> dict[str, Any]:
+        if keywords["shrinkage"] is not AUTO:
+            return keywords
+        return keywords | {"shrinkage": ledoit_wolf(rows, self.num_classes)}
+
+    def _loss(self, rows: AbstractRows, *, l2: Any, shrinkage: Any) -> Float[Array, ""]:
+        _, sums, ridge, _ = discriminant.projected(
+            rows, self.components, self.num_classes, l2, shrinkage
+        )
+        return self._negative_ratio(sums, ridge, shrinkage)
+
+    @compiled
+    def _negative_ratio(self, sums: Sums, ridge: Array, shrinkage: Any) -> Float[Array, ""]:
+        means = sums.centred()[1] * root(sums.priors)[:, None]
+        within = sums.rescaled(jnp.ones_like(sums.unit))[0] / sums.total_weight
+        within = within if shrinkage is None else (1 - shrinkage) * within
+        within += ridge + variance_floor() * means.T @ means
+        # An axis of zeros counts for nothing, and rounding must not make the matrix indefinite.
+        variances = diagonal(within)
+        within += diagonal_matrix(positive_or_one(4 * epsilon() * variances))
+        whitened = means @ inverse_factor(within).T
+        if self.criterion == "trace":
+            return -(whitened**2).sum()
+        return -jnp.linalg.slogdet(jnp.eye(len(within)) + whitened.T @ whitened)[1]
+
+    def _trainable(self) -> Any:
+        return replace(jax.tree.map(lambda _: False, self), components=True)
+
+    # The exact solution
+
+    def _solve(self, rows: AbstractRows, options: Options, **keywords: Any) -> Solution[Self]:
+        if rows.is_wide and self.num_classes < rows.width:
+            span = discriminant.wide_span(rows, self.num_classes, **keywords)
+            return self._within_span(rows, span, **keywords)
+        return self._from_sums(class_sums(rows, self.num_classes), rows, **keywords)
+
+    def _from_sums(self, sums: Sums, rows: AbstractRows | None, **keywords: Any) -> Solution[Self]:
+        return self._from_axes(discriminant.from_sums(sums, rows, len(self.components), **keywords))
+
+    def _within_span(self, rows: AbstractRows, span: Array, **keywords: Any) -> Solution[Self]:
+        count = len(self.components)
+        return self._from_axes(
+            discriminant.within_span(rows, span, self.num_classes, count, **keywords)
+        )
+
+    @compiled
+    def _from_axes(self, axes: discriminant.Axes) -> Solution[Self]:
+        model = replace(
+            self,
+            components=axes.components,
+            eigenvalues=axes.eigenvalues,
+            center=axes.center,
+            centroids=axes.centroids,
+            log_priors=log_priors(axes.sums.counts),
+        )
+        ratios = axes.eigenvalues if self.criterion == "trace" else jnp.log1p(axes.eigenvalues)
+        status = first_of((axes.inaccurate, Status.ill_conditioned))
+        return conclude(model, -ratios.sum(), sums_status(axes.sums, otherwise=status))
+
+    def _finish(self, rows: AbstractRows, **keywords: Any) -> Self:
+        return self._within_span(rows, self.components, **keywords).model
+
+    def calibrate(
+        self, X: Any, y: Any = None, *, sample_weight: Any = None, **keywords: Any
+    ) -> Self:
+        """Keep the span of the axes, which is all that the loss fixes, and set everything else.
+
+        Call it after training the axes in your own loop, with the keywords of the loss.
+        """
+        rows, checked = self._read(X, y, sample_weight, keywords)
+        return report(run(_calibrate, rows, self, checked), self._schema, rows).model
+
+
+def _calibrate(rows: AbstractRows, model: FisherDiscriminant, keywords: dict[str, Any]) -> Solution:
+    return model._within_span(rows, model.components, **model._resolve(rows, keywords))

@@ -1,0 +1,58 @@
+"""What the models whose leaves are `weight` and `bias` share: a start, and the form of a loss."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from .._core.model import require_count
+from .._numerics.penalty import penalty
+from .._numerics.rows import AbstractRows, Block, as_pytree
+from .._numerics.tracing import compiled, float_dtype
+
+RowLoss = Callable[[Float[Array, "outputs rows"], Block], Float[Array, " rows"]]
+
+
+def num_outputs(num_classes: int) -> int:
+    """Two classes share one linear function."""
+    return 1 if require_count("num_classes", num_classes, 2) == 2 else num_classes
+
+
+def initial(in_features: int, outputs: int, key: PRNGKeyArray | None) -> tuple[Array, Array]:
+    """A weight and a bias: zeros, or with a key, weights that give scores of about unit size."""
+    shape = (outputs, require_count("in_features", in_features, 1))
+    weight, bias = jax.device_put(
+        (np.zeros(shape, float_dtype()), np.zeros(outputs, float_dtype()))
+    )
+    if key is not None:
+        weight = jax.random.normal(key, shape, float_dtype()) / in_features**0.5
+    return weight, bias
+
+
+def indicators(block: Block, num_classes: int) -> Float[Array, "classes rows"]:
+    """The labels as a row for each class: one-hot, or soft as they were given."""
+    if block.y.ndim == 2:
+        return block.y.T
+    return (block.y == jnp.arange(num_classes)[:, None]).astype(block.x.dtype)
+
+
+def mean_loss(
+    rows: AbstractRows, row_loss: RowLoss, weight: Array, bias: Array, l2: Any = 0.0, l1: Any = None
+) -> Float[Array, ""]:
+    """The weighted mean of `row_loss(scores, block)`, plus `l2/2 |weight|^2 + l1 |weight|_1`."""
+    return _penalised(*rows.sum(_total_loss, as_pytree(row_loss), weight, bias), weight, l2, l1)
+
+
+def _total_loss(block: Block, row_loss: RowLoss, weight: Array, bias: Array) -> tuple[Array, Array]:
+    scores = weight @ block.x.T + bias[:, None]
+    # A deleted row may overflow on its own, and 0 times infinity is NaN.
+    losses = row_loss(jnp.where(block.weight == 0, 0, scores), block)
+    return (losses * block.weight).sum(), block.weight.sum()
+
+
+@compiled
+def _penalised(total: Array, count: Array, weight: Array, l2: Any, l1: Any) -> Array:
+    return total / count + penalty(weight, l2, l1)

@@ -1,0 +1,1 @@
+"""Rows, moments, whitening, eigenproblems and the convex minimiser. Knows no model."""

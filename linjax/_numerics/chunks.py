@@ -1,0 +1,121 @@
+"""Cut host arrays into chunks of a few fixed shapes, so that a new row count compiles nothing."""
+
+import abc
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .rows import Block, tile_rows
+from .tracing import float_dtype
+
+# JAX uses a NumPy buffer in place when it starts on such a boundary, and copies it otherwise.
+_ALIGNMENT = 64
+_CHUNK_BYTES = 4 << 20
+_SMALL_CAPACITIES = (256, 2048)
+
+
+class LazyArray(abc.ABC):
+    """Features that become a NumPy array only a few rows at a time, such as a sparse matrix."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @abc.abstractmethod
+    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
+        """The given rows, dense."""
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+
+class Picked(LazyArray):
+    """Chosen rows of an array, gathered on demand."""
+
+    def __init__(self, array: np.ndarray | LazyArray, index: np.ndarray) -> None:
+        self.array, self.index = array, index
+        self.shape, self.dtype = (len(index), *array.shape[1:]), array.dtype
+
+    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
+        return self.array[self.index[rows]]
+
+
+def pick(data: Block, index: np.ndarray) -> Block:
+    """The rows of `data` at `index`, with the features left where they are."""
+    return Block(Picked(data.x, index), *(a if a is None else a[index] for a in data[1:]))
+
+
+class Chunk(NamedTuple):
+    """`live` rows and room for more. `data.x` is flat, and its first row starts at `skip`."""
+
+    data: Block
+    skip: Any
+    live: Any
+
+
+class Span(NamedTuple):
+    """The rows of `data` that go into one chunk."""
+
+    data: Block
+    start: int
+    stop: int
+    capacity: int
+
+
+def spans(data: Block) -> Iterator[Span]:
+    """Cover `data` with spans of about equal length, an even number if there are several."""
+    size, columns = len(data.x), math.prod(data.x.shape[1:])
+    largest = min(max(_CHUNK_BYTES >> (4 * columns - 1).bit_length(), 2048), 32768)
+    largest = max(largest, tile_rows(columns)) if columns <= 8192 else _SMALL_CAPACITIES[0]
+    if 256 < columns <= 2048:  # Results as large as width^2 are merged once a chunk.
+        largest = max(largest, 4096)
+    capacity = min(rows for rows in (*_SMALL_CAPACITIES, largest) if rows >= min(size, largest))
+    count = -(-size // capacity)
+    if count > 1 or size > 4 * tile_rows(columns):
+        count += count % 2
+    unit = min(tile_rows(columns), capacity)
+    length = max(-(-size // (max(count, 1) * unit)) * unit, 1)
+    for start in range(0, size, length):
+        yield Span(data, start, min(start + length, size), capacity)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An uninitialised array that JAX can take without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def feature_dtype(dtype: np.dtype) -> np.dtype:
+    """Narrow features travel as they are, and are converted a tile at a time."""
+    return dtype if dtype.itemsize < 4 and dtype.isnative else float_dtype()
+
+
+def padded(array: np.ndarray, rows: int, dtype: np.dtype) -> np.ndarray:
+    """A copy of `array` with room for `rows`. The padding is arbitrary: give it weight 0."""
+    result = aligned_empty((rows, *array.shape[1:]), dtype)
+    with np.errstate(over="ignore"):  # An overflow becomes infinity, which the fit reports.
+        result[: len(array)] = array
+    return result
+
+
+def load(span: Span) -> Chunk:
+    """Make a span's chunk, as a view of the features when they allow it."""
+    (x, *others), start, stop, capacity = span
+    dtype = feature_dtype(x.dtype)
+    columns = math.prod(x.shape[1:])
+    length = capacity * columns + _ALIGNMENT // dtype.itemsize
+    flat, skip = None, 0
+    if isinstance(x, np.ndarray) and x.dtype == dtype and x.flags.c_contiguous and x.flags.aligned:
+        skip = (x.ctypes.data + start * columns * dtype.itemsize) % _ALIGNMENT // dtype.itemsize
+        first = start * columns - skip
+        if first >= 0 and first + length <= x.size:
+            flat = x.reshape(-1)[first : first + length]
+    if flat is None:
+        flat, skip = aligned_empty((length,), dtype), 0
+        with np.errstate(over="ignore"):
+            flat[: (stop - start) * columns].reshape(-1, *x.shape[1:])[...] = x[start:stop]
+    others = (a if a is None else padded(a[start:stop], capacity, float_dtype()) for a in others)
+    return Chunk(Block(flat, *others), np.int32(skip), np.int32(stop - start))

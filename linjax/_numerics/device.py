@@ -1,0 +1,164 @@
+"""The traced runner: passes are compiled loops over the blocks of a device array."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Int
+
+from .rows import AbstractRows, Block, Stage, as_pytree, run_stages, tile_rows
+from .tracing import float_dtype, precise
+
+T = TypeVar("T")
+
+# Tiles are merged in groups, and the groups with each other, so that rounding errors stay small.
+_GROUP = 64
+COARSE_ROWS = 8192
+
+
+@jax.jit
+@precise
+def visit(function: Callable[..., T], stages: tuple[Stage, ...], block: Block, args: Any) -> T:
+    """Apply `function` to a raw block. Jitted so that finding its shapes costs no second trace."""
+    return function(run_stages(stages, block), *args)
+
+
+def masked(block: Block, live: Bool[ArrayLike, " rows"]) -> Block:
+    """Give weight 0 to the rows that are not `live`."""
+    weight = jnp.ones((), float_dtype()) if block.weight is None else block.weight
+    return block._replace(weight=jnp.where(live, weight, 0))
+
+
+def window(arrays: T, start: ArrayLike, length: int) -> T:
+    """The same `length` rows of each array."""
+    return jax.tree.map(
+        lambda a: lax.dynamic_slice_in_dim(a, start, length, allow_negative_indices=False), arrays
+    )
+
+
+def merge_range(
+    part: Callable[[Array], T], merge: Callable[[T, T], T], start: ArrayLike, stop: ArrayLike
+) -> T:
+    """Merge `part(i)` for `i` from `start` to `stop`."""
+    zeros = _zeros(part, jnp.asarray(start))
+    return lax.fori_loop(start, stop, lambda i, total: merge(total, part(i)), zeros)
+
+
+def _zeros(function: Callable[[Any], T], argument: Any) -> T:
+    return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, argument))
+
+
+def _stacked(data: Block, tile: int) -> Block:
+    """Pad with rows of weight 0, and reshape to (tiles, tile, ...)."""
+
+    def stack(array: Array) -> Array:
+        padding = [(0, -len(array) % tile)] + [(0, 0)] * (array.ndim - 1)
+        return jnp.pad(array, padding).reshape(-1, tile, *array.shape[1:])
+
+    return jax.tree.map(stack, masked(data, jnp.ones(len(data.x), bool)))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+@precise
+def _reduce(merge: Callable[[T, T], T], tile: int, work: Any) -> T:
+    """Slice each tile out in place, so that the data is never copied."""
+    function, stages, data, args = work
+    size = len(data.x)
+    tiles = -(-size // tile)
+
+    def part(i: Array) -> T:
+        start = jnp.minimum(i * tile, size - tile)  # The last tile overlaps the one before.
+        block = window(data, start, tile)
+        return visit(function, stages, masked(block, start + jnp.arange(tile) >= i * tile), args)
+
+    def group(g: Array) -> T:
+        return merge_range(part, merge, g * _GROUP, jnp.minimum((g + 1) * _GROUP, tiles))
+
+    if tiles <= 4 * _GROUP:
+        return merge_range(part, merge, 0, tiles)
+    return merge_range(group, merge, 0, -(-tiles // _GROUP))
+
+
+@_reduce.defjvp
+@precise
+def _reduce_jvp(merge: Callable[[T, T], T], tile: int, primals: Any, tangents: Any) -> tuple[T, T]:
+    """Scan instead: the transpose of a slice is as large as the data, for every tile."""
+
+    def scanned(work: Any) -> T:
+        function, stages, data, args = work
+        part = jax.checkpoint(lambda block: visit(function, stages, block, args))  # pyright: ignore[reportPrivateImportUsage]
+        tiles = _stacked(data, tile)
+        zeros = _zeros(part, jax.tree.map(lambda a: a[0], tiles))
+        return lax.scan(lambda total, block: (merge(total, part(block)), None), zeros, tiles)[0]
+
+    return jax.jvp(scanned, primals, tangents)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class DeviceRows(AbstractRows):
+    """Rows in JAX arrays, for use inside a compiled function. A pytree."""
+
+    data: Block
+    width: int = dataclasses.field(metadata={"static": True})
+    soft: bool = dataclasses.field(default=False, metadata={"static": True})
+    stages: tuple[Stage, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return len(self.data.x)
+
+    @property
+    def is_wide(self) -> bool:
+        return self.size < self.width
+
+    def then(self, stage: Stage, *, width: int | None = None, soft: bool | None = None) -> Self:
+        return dataclasses.replace(
+            self,
+            stages=(*self.stages, as_pytree(stage)),
+            width=self.width if width is None else width,
+            soft=self.soft if soft is None else soft,
+        )
+
+    def _tile(self, coarse: bool = False) -> int:
+        # One loop has the whole thread pool, which needs larger tiles than one thread does.
+        return max(4 * tile_rows(self.width), COARSE_ROWS if coarse else 0)
+
+    def reduce(
+        self,
+        function: Callable[..., T],
+        merge: Callable[[T, T], T],
+        *args: Any,
+        coarse: bool = False,
+    ) -> T:
+        tiles = -(-self.size // self._tile(coarse))
+        if tiles <= 1:
+            return precise(function)(self.whole(), *args)
+        work = (as_pytree(function), self.stages, self.data, args)
+        return _reduce(merge, -(-self.size // tiles), work)
+
+    def map(self, function: Callable[..., T], *args: Any) -> T:
+        if self.size <= self._tile():
+            return precise(function)(self.whole(), *args)
+        function = as_pytree(function)
+        tiles = _stacked(self.data, self._tile())
+        stacked = lax.map(lambda block: visit(function, self.stages, block, args), tiles)
+        return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[: self.size], stacked)
+
+    def whole(self) -> Block:
+        return precise(run_stages)(self.stages, masked(self.data, jnp.ones(self.size, bool)))
+
+    def subset(self, keep: Bool[ArrayLike, " rows"]) -> Self:
+        return dataclasses.replace(self, data=masked(self.data, keep))
+
+    def take(self, index: Int[Array, " picked"], live: Bool[Array, " picked"]) -> Self:
+        """A copy of the rows at `index`, with weight 0 where not `live`."""
+        picked = jax.tree.map(lambda a: a.at[index].get(mode="clip"), self.data)
+        return dataclasses.replace(self, data=masked(picked, live))
+
+    def loop(self, more: Callable[[T], Bool[Array, ""]], body: Callable[[T], T], state: T) -> T:
+        return lax.while_loop(more, body, state)

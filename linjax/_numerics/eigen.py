@@ -1,0 +1,53 @@
+"""Eigenproblems whose derivatives stay finite at ties."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .tracing import epsilon, precise
+
+Spectrum = tuple[Float[Array, " size"], Float[Array, "size size"]]
+
+
+def _tangent(spectrum: Spectrum, change: Float[Array, "size size"]) -> Spectrum:
+    """The change of a spectrum when its matrix changes by `change`, given in its eigenvectors.
+
+    Tied vectors are not rotated into each other: any basis of their span is as good as another.
+    """
+    values, vectors = spectrum
+    gap = values - values[:, None]
+    size = jnp.abs(values) + jnp.abs(values)[:, None]
+    tied = jnp.abs(gap) <= 64 * epsilon() * (size + epsilon() * jnp.abs(values).max())
+    return jnp.diagonal(change), vectors @ (
+        jnp.where(tied, 0, 1 / jnp.where(tied, 1, gap)) * change
+    )
+
+
+@jax.custom_jvp
+def eigh(matrix: Float[Array, "size size"]) -> Spectrum:
+    """Eigenvalues, largest first, and eigenvectors as columns, of a symmetric matrix."""
+    values, vectors = jnp.linalg.eigh(matrix)
+    return values[::-1], vectors[:, ::-1]
+
+
+@eigh.defjvp
+@precise
+def _eigh_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Spectrum, Spectrum]:
+    spectrum = eigh(*primals)
+    change = spectrum[1].T @ tangents[0] @ spectrum[1]
+    return spectrum, _tangent(spectrum, (change + change.T) / 2)
+
+
+@jax.custom_jvp
+def gram_eigh(tall: Float[Array, "rows size"]) -> Spectrum:
+    """`eigh(tall' tall)`, without the product, which would lose the small eigenvalues."""
+    _, singular, vectors = jnp.linalg.svd(tall, full_matrices=False)
+    return singular**2, vectors.T
+
+
+@gram_eigh.defjvp
+@precise
+def _gram_eigh_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Spectrum, Spectrum]:
+    spectrum = gram_eigh(*primals)
+    change = (primals[0] @ spectrum[1]).T @ (tangents[0] @ spectrum[1])
+    return spectrum, _tangent(spectrum, change + change.T)

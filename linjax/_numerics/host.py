@@ -1,0 +1,238 @@
+"""The eager runner: Python threads feed chunks of host arrays or batches to a compiled pass.
+
+A thread for each chunk keeps the cores busier than XLA does when it splits one small product.
+"""
+
+import collections
+import dataclasses
+import functools
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool
+
+from . import chunks
+from .chunks import Chunk, Span
+from .device import COARSE_ROWS, DeviceRows, masked, merge_range, visit, window
+from .rows import AbstractRows, Block, Stage, add, as_pytree, bucket, tile_rows
+from .tracing import compiled, float_dtype, precise
+
+T = TypeVar("T")
+
+_WORKERS = min(os.cpu_count() or 1, 8)
+_POOL = ThreadPoolExecutor(_WORKERS, thread_name_prefix="linjax")
+
+
+def _tile(chunk: Chunk, i: Array, tile: int, shape: tuple[int, ...]) -> Block:
+    columns = math.prod(shape)
+    x = window(chunk.data.x, chunk.skip + i * tile * columns, tile * columns)
+    others = window(chunk.data[1:], i * tile, tile)
+    return masked(Block(x.reshape(tile, *shape), *others), i * tile + jnp.arange(tile) < chunk.live)
+
+
+def _capacity(chunk: Chunk, shape: tuple[int, ...]) -> int:
+    """The chunk's rows: a power of two, before the slack that alignment adds."""
+    return 1 << ((len(chunk.data.x) // math.prod(shape)).bit_length() - 1)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@precise
+def _reduce_chunk(merge: Callable[[T, T], T], tile: int, shape: Any, work: Any, chunk: Chunk) -> T:
+    function, stages, args = work
+    capacity = _capacity(chunk, shape)
+    tile = min(tile, capacity)
+
+    def part(i: Array) -> T:
+        return visit(function, stages, _tile(chunk, i, tile, shape), args)
+
+    if tile == capacity:
+        return part(jnp.int32(0))
+    return merge_range(part, merge, np.int32(0), -(-chunk.live // tile))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _map_chunk(tile: int, shape: Any, work: Any, chunk: Chunk) -> Any:
+    function, stages, args = work
+    capacity = _capacity(chunk, shape)
+    tile = min(tile, capacity)
+
+    def part(i: Array) -> Any:
+        return visit(function, stages, _tile(chunk, i, tile, shape), args)
+
+    def write(i: Array, out: Any) -> Any:
+        return jax.tree.map(
+            lambda o, p: lax.dynamic_update_slice_in_dim(o, p, i * tile, 0), out, part(i)
+        )
+
+    if tile == capacity:
+        return part(jnp.int32(0))
+    shapes = jax.eval_shape(part, np.int32(0))
+    empty = jax.tree.map(lambda s: lax.empty((capacity, *s.shape[1:]), s.dtype), shapes)
+    return lax.fori_loop(np.int32(0), -(-chunk.live // tile), write, empty)
+
+
+@compiled
+def _merged(a: T, b: T, *, merge: Callable[[T, T], T]) -> T:
+    return merge(a, b)
+
+
+@compiled
+def _whole(rows: DeviceRows) -> Block:
+    return rows.whole()
+
+
+def _add_on_host(a: T, b: T) -> T:
+    with np.errstate(all="ignore"):  # A trial step may overflow; its caller looks for that.
+        return jax.tree.map(np.add, a, b)
+
+
+def _pairwise(parts: Iterable[T], merge: Callable[[T, T], T]) -> T:
+    """Merge in a balanced tree, holding a logarithmic number of partial results."""
+    stack: list[T] = []
+    for count, part in enumerate(parts, start=1):
+        stack.append(part)
+        for _ in range((count & -count).bit_length() - 1):
+            stack[-2:] = [merge(*stack[-2:])]
+    return functools.reduce(merge, reversed(stack))
+
+
+def _in_threads(function: Callable[[Any], T], items: list[Any]) -> Iterator[T]:
+    """Map in order, with few results waiting. JAX's scoped settings don't follow a thread."""
+    if len(items) == 1:
+        yield function(items[0])
+        return
+    x64, device = jax.enable_x64.value, jax.default_device.value
+
+    def task(item: Any) -> T:
+        with jax.enable_x64(x64), jax.default_device(device):
+            return jax.block_until_ready(function(item))
+
+    pending: collections.deque[Any] = collections.deque()
+    for item in items:
+        pending.append(_POOL.submit(task, item))
+        if len(pending) > 2 * _WORKERS:
+            yield pending.popleft().result()
+    while pending:
+        yield pending.popleft().result()
+
+
+@dataclasses.dataclass(frozen=True)
+class HostRows(AbstractRows):
+    """Rows in NumPy arrays: `batches` is a one-element tuple for data that is all in one array."""
+
+    batches: Iterable[Block]
+    shape: tuple[int, ...]
+    """The shape of one raw row."""
+    width: int
+    soft: bool = False
+    stages: tuple[Stage, ...] = ()
+    loaded: list[Chunk] | None = None
+
+    @property
+    def data(self) -> Block:
+        """The one batch of data that is in one array."""
+        if not isinstance(self.batches, tuple):
+            raise ValueError("This needs X as one array, not as batches.")
+        return self.batches[0]
+
+    @property
+    def size(self) -> int | None:
+        return len(self.data.x) if isinstance(self.batches, tuple) else None
+
+    @property
+    def is_wide(self) -> bool:
+        return self.size is not None and self.size < self.width
+
+    def then(self, stage: Stage, *, width: int | None = None, soft: bool | None = None) -> Self:
+        return dataclasses.replace(
+            self,
+            stages=(*self.stages, as_pytree(stage)),
+            width=self.width if width is None else width,
+            soft=self.soft if soft is None else soft,
+        )
+
+    def _each_chunk(self, function: Callable[[Chunk], T]) -> Iterator[T]:
+        if self.loaded is not None:
+            yield from _in_threads(function, self.loaded)
+            return
+
+        def load_and_run(span: Span) -> T:
+            return function(chunks.load(span))
+
+        # A loader may reuse its buffer, so one batch is finished before the next is asked for.
+        for batch in self.batches:
+            yield from _in_threads(load_and_run, list(chunks.spans(batch)))
+
+    def reduce(
+        self,
+        function: Callable[..., T],
+        merge: Callable[[T, T], T],
+        *args: Any,
+        coarse: bool = False,
+    ) -> T:
+        tile = max(tile_rows(self.width), COARSE_ROWS if coarse else 0)
+        work = (as_pytree(function), self.stages, args)
+        parts = self._each_chunk(functools.partial(_reduce_chunk, merge, tile, self.shape, work))
+        if merge is add:
+            return _pairwise(parts, _add_on_host)
+        return _pairwise(parts, functools.partial(_merged, merge=merge))
+
+    def map(self, function: Callable[..., T], *args: Any) -> T:
+        work = (as_pytree(function), self.stages, args)
+
+        def run(chunk: Chunk) -> Any:
+            values, live = _map_chunk(tile_rows(self.width), self.shape, work, chunk), chunk.live
+            return jax.tree.map(lambda a: np.asarray(a)[: int(live)], values)
+
+        def concatenate(*parts: np.ndarray) -> np.ndarray:
+            shape = (sum(map(len, parts)), *parts[0].shape[1:])
+            return np.concatenate(parts, out=chunks.aligned_empty(shape, parts[0].dtype))
+
+        return jax.tree.map(concatenate, *self._each_chunk(run))
+
+    def on_device(self) -> DeviceRows:
+        """A copy of these rows for the traced runner, padded to a size bucket."""
+        (x, y, weight, offset), size = self.data, len(self.data.x)
+        rows, dtype = bucket(size), float_dtype()
+        weights = np.zeros(rows, dtype)
+        weights[:size] = 1 if weight is None else weight
+        y, offset = (a if a is None else chunks.padded(a, rows, dtype) for a in (y, offset))
+        data = Block(chunks.padded(x[:], rows, chunks.feature_dtype(x.dtype)), y, weights, offset)
+        return DeviceRows(data, self.width, self.soft, self.stages)
+
+    def whole(self) -> Block:
+        return _whole(self.on_device())
+
+    def pick(self, index: np.ndarray) -> Self:
+        """The rows at `index`, in that order."""
+        return dataclasses.replace(self, batches=(chunks.pick(self.data, index),), loaded=None)
+
+    def subset(self, keep: Bool[ArrayLike, " rows"]) -> Self:
+        return self.pick(np.flatnonzero(keep))
+
+    def retained(self) -> Self:
+        if self.loaded is not None or self.size is None or not _in_memory(self.data.x):
+            return self
+        loaded = list(_in_threads(chunks.load, list(chunks.spans(self.data))))
+        if jax.default_backend() != "cpu":
+            loaded = jax.device_put(loaded)
+        return dataclasses.replace(self, loaded=loaded)
+
+    def loop(self, more: Callable[[T], Bool[Array, ""]], body: Callable[[T], T], state: T) -> T:
+        while more(state):
+            state = body(state)
+        return state
+
+
+def _in_memory(x: np.ndarray | chunks.LazyArray) -> bool:
+    """Whether a copy of `x` takes no more memory than its owner already holds."""
+    if isinstance(x, chunks.Picked):
+        return _in_memory(x.array)
+    return isinstance(x, np.ndarray) and not isinstance(x, np.memmap)

@@ -1,0 +1,73 @@
+"""The Ledoit-Wolf choice of how far to shrink a covariance toward its own diagonal."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .cholesky import diagonal
+from .moments import Sums, class_sums, own
+from .rows import AbstractRows, Block
+from .tracing import compiled, positive_or_one, root
+
+
+def ledoit_wolf(rows: AbstractRows, num_classes: int, *, per_class: bool = False) -> Array:
+    """The shrinkage of the pooled within-class covariance, or one for each class's.
+
+    With `z` the standardised rows and `R` their correlations, it is the sampling variance of `R`,
+    `(mean |z|^4 - |R|^2) / N`, over the squared distance of `R` from the identity.
+    """
+    scatter = "diagonal" if rows.is_wide else "per_class" if per_class else "pooled"
+    sums = class_sums(rows, num_classes, scatter)
+    inverse, counts = _standardisation(sums, per_class=per_class)
+    fourth = rows.sum(_fourth_powers, sums._replace(scatter=None), inverse)
+    if rows.is_wide:
+        squares = _kernel_squares(rows.whole(), sums, inverse, counts)
+    else:
+        squares = _matrix_squares(sums, inverse, counts)
+    return _intensity(fourth, squares, inverse, counts, per_class=per_class)
+
+
+@compiled
+def _standardisation(sums: Sums, *, per_class: bool) -> tuple[Array, Array]:
+    """Each group's inverse standard deviations, in multiples of the unit, and its weight."""
+    squares = sums.scatter if sums.scatter.ndim == 2 else diagonal(sums.scatter)
+    counts = sums.counts if per_class else sums.total_weight[None]
+    squares = squares if per_class else squares.sum(0, keepdims=True)
+    return root(counts[:, None] * (squares != 0) / positive_or_one(squares)), counts
+
+
+def _standardised(block: Block, sums: Sums, inverse: Array) -> tuple[Array, Array]:
+    """The standardised rows, and the weight of each in each group."""
+    x, y = block.x, block.y
+    centred = ((x - own(sums.anchor, y)) - own(sums.residual, y)) / positive_or_one(sums.unit)
+    member = (y == jnp.arange(len(inverse))[:, None]) | (len(inverse) == 1)
+    z = jnp.where((block.weight == 0)[:, None], 0, centred) * own(inverse, y)
+    return z, member * block.weight
+
+
+def _fourth_powers(block: Block, sums: Sums, inverse: Array) -> Float[Array, " groups"]:
+    z, weight = _standardised(block, sums, inverse)
+    return weight @ (z * z).sum(1) ** 2
+
+
+@compiled
+def _matrix_squares(sums: Sums, inverse: Array, counts: Array) -> Float[Array, " groups"]:
+    correlations = sums.scatter * inverse[:, None, :] * inverse[:, :, None]
+    return ((correlations / positive_or_one(counts)[:, None, None]) ** 2).sum((1, 2))
+
+
+@compiled
+def _kernel_squares(block: Block, sums: Sums, inverse: Array, counts: Array) -> Array:
+    z, weight = _standardised(block, sums, inverse)
+    share = weight / positive_or_one(counts)[:, None]
+    return ((share @ (z @ z.T) ** 2) * share).sum(1)
+
+
+@compiled
+def _intensity(
+    fourth: Array, squares: Array, inverse: Array, counts: Array, *, per_class: bool
+) -> Array:
+    counts = positive_or_one(counts)
+    variance, distance = (fourth / counts - squares) / counts, squares - (inverse != 0).sum(1)
+    full = variance >= distance
+    intensity = jnp.where(full, 1, jnp.maximum(variance, 0) / jnp.where(full, 1, distance))
+    return intensity if per_class else intensity[0]

@@ -1,0 +1,118 @@
+"""What lets one piece of code run both from Python and inside a user's transformation."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import equinox as eqx
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+import numpy as np
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Below this many entries an unoptimised kernel runs as fast as it is dispatched.
+_TINY = 4096
+
+
+def is_eager() -> bool:
+    """Whether we are outside every JAX transformation, so that arrays have values."""
+    return type(jax.extend.core.find_top_trace(())).__name__ == "EvalTrace"
+
+
+def float_dtype() -> np.dtype:
+    """The dtype of all computation: float32, or float64 when JAX's x64 setting is on."""
+    return jax.dtypes.canonicalize_dtype(np.float64)
+
+
+def epsilon() -> float:
+    """The machine epsilon of `float_dtype`."""
+    return float(np.finfo(float_dtype()).eps)
+
+
+def precise(function: Callable[P, T]) -> Callable[P, T]:
+    """Trace `function` with full-precision products, which accelerators don't give by default.
+
+    JAX traces a custom derivative rule after its caller has returned, so rules need this too.
+    """
+
+    @functools.wraps(function)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        with jax.default_matmul_precision("highest"):
+            return function(*args, **kwargs)
+
+    return wrapped
+
+
+def compiled(function: Callable[P, T]) -> Callable[P, T]:
+    """Make one step of a fit a single dispatch when eager, and plain code when traced.
+
+    Arguments are pytrees of arrays; keyword arguments are static. Steps work on parameter-sized
+    arrays, where compiling takes longer than running, so they ask for little optimisation.
+    """
+    function = precise(function)
+
+    @functools.cache
+    def jitted(static: tuple[str, ...], level: int) -> Callable[..., T]:
+        options = {"xla_backend_optimization_level": level}
+        return jax.jit(function, static_argnames=static, compiler_options=options)
+
+    @functools.wraps(function)
+    def step(*args: P.args, **kwargs: P.kwargs) -> T:
+        if not is_eager():
+            return function(*args, **kwargs)
+        tiny = all(getattr(leaf, "size", 1) <= _TINY for leaf in jax.tree.leaves(args))
+        return jitted(tuple(kwargs), 0 if tiny else 1)(*args, **kwargs)
+
+    return step
+
+
+@jax.custom_jvp
+def attach(value: T, formula: T) -> T:
+    """Return `value`, with the derivatives of `formula`: the same quantity found another way."""
+    return value
+
+
+@attach.defjvp
+def _attach_jvp(primals: tuple[T, T], tangents: tuple[T, T]) -> tuple[T, T]:
+    return attach(*primals), tangents[1]
+
+
+def select(condition: jax.Array, on_true: T, on_false: T) -> T:
+    """`jnp.where` over two pytrees."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), on_true, on_false)
+
+
+def positive_or_one(x: jax.Array) -> jax.Array:
+    """Replace zeros by ones, so that a division, root or logarithm keeps a finite gradient."""
+    return jnp.where(x == 0, 1, x)
+
+
+def root(x: jax.Array) -> jax.Array:
+    """The square root of a weight, with derivative 0 at 0."""
+    return jnp.where(x == 0, 0, jnp.sqrt(positive_or_one(x)))
+
+
+@jax.tree_util.register_pytree_node_class
+class Boxed(Generic[T]):
+    """A pytree whose leaves are only the arrays of `value`; the rest is static.
+
+    Users' modules hold functions and flags as leaves, which `jax.jit` and `jax.lax` loops refuse.
+    """
+
+    def __init__(self, value: T) -> None:
+        self.value = value
+
+    def tree_flatten(self) -> tuple[list[Any], Any]:
+        leaves, structure = jax.tree.flatten(self.value)
+        dynamic = [leaf if eqx.is_array(leaf) else None for leaf in leaves]
+        static = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
+        return dynamic, (structure, static)
+
+    @classmethod
+    def tree_unflatten(cls, aux: Any, dynamic: list[Any]) -> "Boxed[Any]":
+        structure, static = aux
+        leaves = [d if s is None else s for d, s in zip(dynamic, static, strict=True)]
+        return cls(jax.tree.unflatten(structure, leaves))
