@@ -1,0 +1,145 @@
+"""Pictures of how a fit went, and of what it found."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
+
+from .._core.model import require_choice
+from .._core.solution import Solution
+from ._drawing import GUIDE, PLAIN, add_legend, axes_or_new, colours, read_names
+
+
+def training_curve(
+    solution: Solution,
+    *,
+    optimum: float | None = None,
+    label: str | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw the loss at each step of `train`. Call it again on the same axes to compare runs.
+
+    Args:
+        solution: What `train` returned. A batch of fits gives a curve for each.
+        optimum: The loss that `solve` reaches. With it, the curve is the excess over that, on a
+            logarithmic scale.
+        label: The curve's name in the legend.
+        ax: Where to draw.
+
+    Example:
+        ```python
+        from linjax import plot
+
+        model = lj.LogisticRegression(4, 3)
+        plot.training_curve(lj.train(model, X, y, optimizer=optax.adam(0.1), steps=200))
+        ```
+    """
+    if solution.history is None:
+        raise ValueError("This solution has no history: train records one, and solve doesn't.")
+    history = np.asarray(solution.history, float)
+    curves = history.reshape(-1, history.shape[-1]) - (0 if optimum is None else float(optimum))
+    ax = axes_or_new(ax)
+    (first,) = ax.plot(curves[0], label=label)
+    ax.plot(curves[1:].T, color=first.get_color())
+    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    ax.set(xlabel="Step", ylabel="Loss" if optimum is None else "Loss above the optimum")
+    if optimum is not None and (curves > 0).any():
+        ax.set_yscale("log", nonpositive="mask")
+    add_legend(ax)
+    return ax
+
+
+def cross_validation_curve(
+    result: Any,
+    *,
+    keyword: str | None = None,
+    metric: Literal["loss", "accuracy"] = "loss",
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw the held-out mean and its standard error along a keyword, and mark the best value.
+
+    Args:
+        result: What `cross_validate` returned.
+        keyword: Which keyword goes along the axis: by default the grid's first. Each combination
+            of the others gets a curve.
+        metric: `"loss"` or `"accuracy"`.
+        ax: Where to draw.
+
+    Example:
+        ```python
+        from linjax import plot
+
+        grid = {"l2": np.logspace(-4, 1, 11)}
+        plot.cross_validation_curve(lj.cross_validate(lj.FisherDiscriminant(4, 3), X, y, grid=grid))
+        ```
+    """
+    if not result.grid:
+        raise ValueError("There is no curve to draw: give cross_validate a grid.")
+    grid = {name: np.asarray(values, float) for name, values in result.grid.items()}
+    keyword = next(iter(grid)) if keyword is None else keyword
+    values = grid.pop(require_choice("keyword", keyword, tuple(grid)))
+    scores = np.asarray(getattr(result, require_choice("metric", metric, ("loss", "accuracy"))))
+    mean, error = scores.mean(1), scores.std(1, ddof=1) / scores.shape[1] ** 0.5
+    curves: dict[str, list[int]] = {}
+    for i in np.argsort(values, kind="stable"):
+        curves.setdefault(", ".join(f"{k} = {v[i]:g}" for k, v in grid.items()), []).append(i)
+
+    ax = axes_or_new(ax)
+    for label, at in curves.items():
+        (line,) = ax.plot(values[at], mean[at], marker="o", markersize=4, label=label or None)
+        low, high = (mean - error)[at], (mean + error)[at]
+        ax.fill_between(values[at], low, high, color=line.get_color(), alpha=0.2, linewidth=0)
+    best = float(result.best[keyword])
+    ax.axvline(best, linestyle="--", label=f"best: {keyword} = {best:.3g}", **GUIDE)
+    positive = values[values > 0]
+    if len(positive) and positive.max() >= 50 * positive.min():
+        if values.min() > 0:
+            ax.set_xscale("log")
+        else:
+            ax.set_xscale("symlog", linthresh=positive.min())
+    ax.set(xlabel=keyword, ylabel=f"Held-out {metric}")
+    add_legend(ax)
+    return ax
+
+
+def odds_ratios(
+    summary: Any, *, class_names: Iterable[Any] | None = None, ax: Axes | None = None
+) -> Axes:
+    """Draw each feature's odds ratio and its confidence interval, on a logarithmic scale.
+
+    Args:
+        summary: What `summary` returned. The bias is left out.
+        class_names: For more than two classes, a name for each, the reference class included.
+        ax: Where to draw.
+
+    Example:
+        ```python
+        from linjax import plot
+
+        model = lj.solve(lj.LogisticRegression(4, 2), X, y == 1).model
+        plot.odds_ratios(lj.summary(model, X, y == 1))
+        ```
+    """
+    names = list(summary.names)[1:]
+    ratios = np.atleast_2d(np.asarray(summary.odds_ratio, float))[:, 1:]
+    intervals = np.exp(np.asarray(summary.interval, float).reshape(len(ratios), -1, 2)[:, 1:])
+    classes = read_names("class_names", class_names, len(ratios) + 1, "class")
+    ax, places = axes_or_new(ax), np.arange(len(names))
+    for k, colour in enumerate(colours(len(ratios))):
+        at = places + 0.6 * (k - (len(ratios) - 1) / 2) / len(ratios)
+        label = f"{classes[k + 1]} against {classes[0]}" if len(ratios) > 1 else None
+        ax.hlines(at, intervals[k, :, 0], intervals[k, :, 1], color=colour)
+        ax.scatter(ratios[k], at, color=colour, label=label, zorder=3)
+    for place in places[np.isnan(ratios).all(0)]:
+        ax.text(1, place, " not identified", va="center", color="0.4", fontsize="small")
+    ax.axvline(1, **GUIDE)
+    ax.set(xscale="log", xlabel="Odds ratio for one unit", ylim=(len(names) - 0.5, -0.5))
+    low, high = ax.get_xlim()
+    if high < 1000 * low:  # Powers of ten would be too few.
+        steps = LogLocator(subs=(1, 2, 5)) if high > 10 * low else MaxNLocator(6)
+        ax.xaxis.set(major_locator=steps, major_formatter="{x:g}", minor_formatter=NullFormatter())
+    ax.set_yticks(places, names, **PLAIN)
+    add_legend(ax)
+    return ax
