@@ -1,0 +1,99 @@
+"""Gaussian classes with full covariances: what linear and quadratic discriminant analysis share."""
+
+import abc
+from typing import Any, Self
+
+import equinox as eqx
+from jaxtyping import Array, Float
+
+from .._core.model import Options, replace
+from .._core.schema import Classes, Schema
+from .._core.solution import Solution, Status, conclude, first_of, sums_status
+from .._numerics import gaussian
+from .._numerics.gaussian import Precision
+from .._numerics.limits import require_room
+from .._numerics.moments import Sums, class_sums
+from .._numerics.rows import AbstractRows
+from .._numerics.tracing import compiled
+from .._numerics.whitening import Blend, Whitening
+from .generative import AbstractGenerativeClassifier
+from .priors import log_priors
+
+
+class AbstractGaussianClassifier(AbstractGenerativeClassifier):
+    """Classes with densities `N(mean_k, Q_k^-1)`.
+
+    Let `C_k` be the regularised covariance of the rows about the current means. The loss is
+
+    `sum_k N_k/N (-log P(k) + (tr(Q_k C_k) - logdet Q_k + d log(2 pi)) / 2)`,
+
+    which is least at the class shares, the class means and `Q_k = C_k^-1`. With no regularisation
+    it is the mean of `-log p(x, y)`.
+    """
+
+    means: eqx.AbstractVar[Float[Array, "classes features"]]
+    precision: eqx.AbstractVar[Precision]
+
+    @abc.abstractmethod
+    def _blend(self, sums: Sums, **keywords: Any) -> Blend:
+        """How `C_k` is made of the classes' scatters, for `_loss` and `_solve` alike."""
+
+    @property
+    def _schema(self) -> Schema:
+        return Schema(self.means.shape[-1], Classes(self.num_classes))
+
+    @property
+    def covariance(self) -> Float[Array, "*classes features features"]:
+        """The covariance, or each class's, with its regularisation."""
+        return self._covariance()
+
+    @compiled
+    def _covariance(self) -> Array:
+        root = self.precision.covariance_root
+        return root.mT @ root
+
+    # The loss
+
+    def _loss(self, rows: AbstractRows, **keywords: Any) -> Float[Array, ""]:
+        sums = class_sums(rows, self.num_classes, "diagonal")
+        blend = self._blend(sums, **keywords)
+        measured = rows.sum(gaussian.scatter_traces, self.means, blend.mix, *self._factors())
+        return self._blend_loss(sums, blend, measured)
+
+    @compiled
+    def _factors(self) -> tuple[Float[Array, "groups features features"], gaussian.Support]:
+        factor = self.precision.factor
+        return factor.reshape(-1, *factor.shape[-2:]), self.precision.support
+
+    @compiled
+    def _blend_loss(self, sums: Sums, blend: Blend, measured: Array) -> Float[Array, ""]:
+        traces = gaussian.blend_traces(self.precision, self.means, sums, blend, measured)
+        return self._likelihood(sums.priors, traces)
+
+    def _likelihood(self, shares: Float[Array, " classes"], traces: Any) -> Float[Array, ""]:
+        densities = traces / 2 - self.precision.log_normaliser
+        return self._label_loss(shares) + (shares * densities).sum()
+
+    # The exact solution
+
+    def _solve(self, rows: AbstractRows, options: Options, **keywords: Any) -> Solution[Self]:
+        return self._from_sums(class_sums(rows, self.num_classes, self._scatter), rows, **keywords)
+
+    @compiled
+    def _from_whitening(self, sums: Sums, whitening: Whitening) -> Solution[Self]:
+        model = replace(
+            self,
+            log_priors=log_priors(sums.counts),
+            means=gaussian.class_means(sums),
+            precision=self.precision.fitted(whitening),
+        )
+        loss = model._likelihood(sums.priors, self.means.shape[1])  # There, Q C is the identity.
+        status = first_of((whitening.inaccurate, Status.ill_conditioned))
+        return conclude(model, loss, sums_status(sums, otherwise=status))
+
+
+def initial_precision(*shape: int) -> Precision:
+    """The identity for `(features,)` or `(classes, features)`, if there is room for it."""
+    alternative = "Use FisherDiscriminant or GaussianNaiveBayes, which need no such matrix."
+    require_room("The covariance", (*shape, shape[-1]), alternative)
+    return Precision.identity(*shape)

@@ -1,0 +1,78 @@
+"""What the generative classifiers share: class priors, and drawing rows from the model."""
+
+import abc
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+
+from .._core.model import (
+    AbstractClosedForm,
+    AbstractProbabilisticClassifier,
+    replace,
+    require_count,
+)
+from .._numerics.tracing import compiled, float_dtype
+from . import linear
+from .priors import replaced_log_priors
+
+
+class AbstractGenerativeClassifier(AbstractProbabilisticClassifier, AbstractClosedForm):
+    """A density `p(x | k)` and a prior for each class. The scores are `log p(x | k) + log P(k)`."""
+
+    log_priors: eqx.AbstractVar[Float[Array, " classes"]]
+    """Up to a constant, so that any values are valid."""
+
+    @abc.abstractmethod
+    def _draw(self, key: PRNGKeyArray, y: Int[Array, " rows"]) -> Float[Array, "rows features"]:
+        """A row from the density of each class in `y`."""
+
+    @property
+    def num_classes(self) -> int:
+        """The number of classes."""
+        return self.log_priors.shape[-1]
+
+    @property
+    def priors(self) -> Float[Array, " classes"]:
+        """Each class's prior probability."""
+        return jax.nn.softmax(self.log_priors)
+
+    def with_priors(self, priors: Float[ArrayLike, " classes"]) -> Self:
+        """The same densities with other priors, which are normalised to sum to 1."""
+        return replace(self, log_priors=replaced_log_priors(self.log_priors, priors))
+
+    def sample(
+        self, key: PRNGKeyArray, num_samples: int
+    ) -> tuple[Float[Array, "rows features"], Int[Array, " rows"]]:
+        """Draw `(X, y)`: labels from the priors, and a row from each label's density."""
+        return self._sample(key, size=require_count("num_samples", num_samples, 0))
+
+    @compiled
+    def _sample(self, key: PRNGKeyArray, *, size: int) -> tuple[Array, Array]:
+        label_key, row_key = jax.random.split(key)
+        y = jax.random.choice(label_key, self.num_classes, (size,), p=self.priors)
+        return self._draw(row_key, y), y
+
+    def _label_loss(self, shares: Float[Array, " classes"]) -> Float[Array, ""]:
+        """The mean of `-log P(y)`, for labels in the given shares."""
+        return -(shares * jax.nn.log_softmax(self.log_priors)).sum()
+
+
+def initial(
+    in_features: int, num_classes: int, key: PRNGKeyArray | None
+) -> tuple[Float[Array, "classes features"], Float[Array, " classes"]]:
+    """A location for each class, zero or random, and equal log priors."""
+    return linear.initial(in_features, require_count("num_classes", num_classes, 2), key)
+
+
+def filled(value: Any, *shape: int) -> Array:
+    """A constant array, made without a compilation."""
+    return jax.device_put(np.full(shape, value, bool if isinstance(value, bool) else float_dtype()))
+
+
+def outputs(per_class: Float[Array, "classes ..."]) -> Float[Array, "outputs ..."]:
+    """Two classes share one linear function: the difference of theirs."""
+    return jnp.diff(per_class, axis=0) if len(per_class) == 2 else per_class

@@ -1,0 +1,141 @@
+"""Linear discriminant analysis: Gaussian classes that share one covariance."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from .._core.keywords import AUTO
+from .._core.model import AbstractLinearClassifier, class_scores
+from .._core.schema import Classes, Schema
+from .._core.solution import Solution
+from .._numerics.discriminant import within_blend
+from .._numerics.gaussian import Precision
+from .._numerics.moments import Scatter, Sums
+from .._numerics.rows import AbstractRows
+from .._numerics.shrinkage import ledoit_wolf
+from .._numerics.tracing import attach, compiled
+from .._numerics.whitening import Blend, whiten
+from . import generative
+from .gaussian import AbstractGaussianClassifier, initial_precision
+from .priors import _FEW_CLASSES, nearness
+
+
+class _Discriminants(NamedTuple):
+    """What LDA predicts with, at O(K d) a row."""
+
+    center: Float[Array, " features"]
+    weights: Float[Array, "classes features"]
+    at_center: Float[Array, " classes"]
+    log_priors: Float[Array, " classes"]
+    axes: Float[Array, "axes features"] | None = None
+    """Whitened axes that span the class means, where distances in them gain accuracy."""
+    centroids: Float[Array, "classes axes"] | None = None
+
+    @property
+    def _schema(self) -> Schema:
+        return Schema(len(self.center), Classes(len(self.weights)))
+
+    def _scores(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
+        weight, at_center = generative.outputs(self.weights), generative.outputs(self.at_center)
+        return class_scores((x - self.center) @ weight.T + at_center)
+
+    def _contrasts(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
+        if self.axes is None or self.centroids is None:
+            return self._scores(x)
+        distances = nearness((x - self.center) @ self.axes.T, self.centroids)
+        return attach(distances + self.log_priors, self._scores(x))
+
+
+class LinearDiscriminantAnalysis(AbstractLinearClassifier, AbstractGaussianClassifier):
+    """Gaussian classes that share a covariance `S`, which makes the scores linear.
+
+    The loss is the mean of `-log p(x, y)`, regularised so that its minimiser has
+    `S = (1 - shrinkage) W + shrinkage diag(W) + l2 I`, where `W` is the within-class scatter over
+    the total weight. `shrinkage="auto"` is Ledoit and Wolf's choice.
+
+    Args:
+        in_features: The number of features.
+        num_classes: The number of classes.
+        key: For random starting means; without it they are zero.
+
+    Attributes:
+        log_priors: The logarithms of the priors, up to a constant.
+        means: The class means.
+        precision: The inverse of `covariance`, in a form that stays positive definite.
+
+    Example:
+        ```python
+        model = lj.solve(lj.LinearDiscriminantAnalysis(4, 3), X, y, shrinkage="auto").model
+        probabilities = model.with_priors([0.8, 0.1, 0.1]).predict_proba(X)
+        ```
+    """
+
+    log_priors: Float[Array, " classes"]
+    means: Float[Array, "classes features"]
+    precision: Precision
+
+    _keywords: ClassVar[Mapping[str, Any]] = {"l2": 0.0, "shrinkage": None}
+    _scatter: ClassVar[Scatter] = "pooled"
+
+    def __init__(
+        self, in_features: int, num_classes: int, *, key: PRNGKeyArray | None = None
+    ) -> None:
+        self.means, self.log_priors = generative.initial(in_features, num_classes, key)
+        self.precision = initial_precision(self.means.shape[1])
+
+    # Scores
+
+    @compiled
+    def _predictor(self) -> _Discriminants:
+        factor, support = self.precision.factor, self.precision.support
+        center, log_priors = self.means.mean(0), jax.nn.log_softmax(self.log_priors)
+        whitened = support.kept(self.means - center) @ factor.T
+        weights = support.kept_weights(whitened @ factor)
+        linear = _Discriminants(center, weights, log_priors - (whitened**2).sum(1) / 2, log_priors)
+        if not 2 < self.num_classes <= _FEW_CLASSES:
+            return linear
+        basis, centroids = jnp.linalg.qr(lax.stop_gradient(whitened.T))
+        return linear._replace(axes=support.kept_weights(basis.T @ factor), centroids=centroids.T)
+
+    @property
+    def weight(self) -> Float[Array, "outputs features"]:
+        """`S^-1 (mean_k - c)`, with `c` the average of the class means."""
+        return generative.outputs(self._predictor().weights)
+
+    @property
+    def bias(self) -> Float[Array, " outputs"]:
+        """`log P(k) - weight_k @ (mean_k + c) / 2`."""
+        linear = self._predictor()
+        return generative.outputs(linear.at_center - (linear.weights * linear.center).sum(1))
+
+    def _scores(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
+        return self._predictor()._scores(x)
+
+    def _contrasts(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
+        return self._predictor()._contrasts(x)
+
+    def _draw(self, key: PRNGKeyArray, y: Int[Array, " rows"]) -> Float[Array, "rows features"]:
+        noise = jax.random.normal(key, (len(y), self.means.shape[1]), self.means.dtype)
+        return self.means[y] + noise @ self.precision.covariance_root
+
+    # The covariance
+
+    def _resolve(self, rows: AbstractRows, keywords: dict[str, Any]) -> dict[str, Any]:
+        if keywords["shrinkage"] is not AUTO:
+            return keywords
+        return keywords | {"shrinkage": ledoit_wolf(rows, self.num_classes)}
+
+    def _blend(self, sums: Sums, *, l2: Any, shrinkage: Any) -> Blend:
+        return within_blend(l2, shrinkage)._replace(mix=_pooled(sums.counts))
+
+    def _from_sums(self, sums: Sums, rows: AbstractRows | None, **keywords: Any) -> Solution[Self]:
+        return self._from_whitening(sums, whiten(rows, sums, within_blend(**keywords), "solution"))
+
+
+@compiled
+def _pooled(counts: Float[Array, " classes"]) -> Float[Array, "1 classes"]:
+    return jnp.full((1, len(counts)), 1 / counts.sum())

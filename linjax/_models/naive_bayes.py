@@ -1,0 +1,262 @@
+"""Naive Bayes: features that are independent within each class."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from .._core.model import AbstractLinearClassifier, Options, replace
+from .._core.schema import UNIT_INTERVAL, Classes, Schema
+from .._core.solution import Solution, conclude, data_status, sums_status
+from .._numerics import gaussian
+from .._numerics.moments import Scatter, Sums, class_sums
+from .._numerics.rows import AbstractRows, Block
+from .._numerics.tracing import compiled, epsilon, positive_or_one
+from .._numerics.whitening import standard_units, variance_floor
+from . import generative, linear
+from .generative import AbstractGenerativeClassifier
+from .priors import log_priors
+
+# The logarithm of a count of 0. It is finite, so that a row that no class allows still has scores.
+_LOG_NEVER = math.log(1e-30)
+
+
+class GaussianNaiveBayes(AbstractGenerativeClassifier):
+    """Gaussian classes with a diagonal covariance each.
+
+    The loss is the mean of `-log p(x, y) + l2/2 sum_j 1/v_yj`. Its minimiser has the class means,
+    and variances `v_kj` that are those of the classes plus `l2`.
+
+    Args:
+        in_features: The number of features.
+        num_classes: The number of classes.
+        key: For random starting means; without it they are zero.
+
+    Attributes:
+        log_priors: The logarithms of the priors, up to a constant.
+        means: The class means.
+        raw_scales: `s - 1/s` for the inverse standard deviations `s`, so any value is valid.
+        constant: The columns that were constant in fitting, which the model ignores.
+
+    Example:
+        ```python
+        model = lj.solve(lj.GaussianNaiveBayes(4, 3), X, y).model
+        ```
+    """
+
+    log_priors: Float[Array, " classes"]
+    means: Float[Array, "classes features"]
+    raw_scales: Float[Array, "classes features"]
+    constant: Bool[Array, " features"]
+
+    _keywords: ClassVar[Mapping[str, Any]] = {"l2": 0.0}
+    _scatter: ClassVar[Scatter] = "diagonal"
+
+    def __init__(
+        self, in_features: int, num_classes: int, *, key: PRNGKeyArray | None = None
+    ) -> None:
+        self.means, self.log_priors = generative.initial(in_features, num_classes, key)
+        self.raw_scales = generative.filled(0.0, *self.means.shape)
+        self.constant = generative.filled(False, self.means.shape[1])
+
+    @property
+    def _schema(self) -> Schema:
+        return Schema(self.means.shape[-1], Classes(self.num_classes))
+
+    @property
+    def _scales(self) -> Float[Array, "classes features"]:
+        return jnp.where(self.constant[..., None, :], 1, gaussian.positive(self.raw_scales))
+
+    @property
+    def _deviations(self) -> Float[Array, "classes features"]:
+        return ~self.constant[..., None, :] / self._scales
+
+    @property
+    def covariance(self) -> Float[Array, "classes features"]:
+        """The diagonal of each class's covariance, with its regularisation."""
+        return self._deviations**2
+
+    def _scores(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
+        z = (x[:, None] - self.means) * (self._scales * ~self.constant)
+        peaks = self.log_priors + gaussian.relative_log_normaliser(self._scales)
+        return peaks - (z * z).sum(-1) / 2
+
+    def _draw(self, key: PRNGKeyArray, y: Int[Array, " rows"]) -> Float[Array, "rows features"]:
+        noise = jax.random.normal(key, (len(y), self.means.shape[1]), self.means.dtype)
+        return self.means[y] + noise * self._deviations[y]
+
+    def _loss(self, rows: AbstractRows, *, l2: Any) -> Float[Array, ""]:
+        return self._sums_loss(class_sums(rows, self.num_classes, "diagonal"), l2)
+
+    @compiled
+    def _sums_loss(self, sums: Sums, l2: Any) -> Float[Array, ""]:
+        scale = standard_units(sums, l2)[0]
+        gaps = jnp.where(sums.counts[:, None] == 0, 0, (sums.anchor - self.means) + sums.residual)
+        standard = self._scales * scale
+        squares = (_variances(sums, scale, l2) * standard) * standard + (gaps * self._scales) ** 2
+        return self._likelihood(sums.priors, jnp.where(self.constant, 1, squares).sum(1))
+
+    def _likelihood(self, shares: Float[Array, " classes"], traces: Any) -> Float[Array, ""]:
+        densities = traces / 2 - gaussian.log_normaliser(self._scales, self.constant.sum())
+        return self._label_loss(shares) + (shares * densities).sum()
+
+    def _solve(self, rows: AbstractRows, options: Options, *, l2: Any) -> Solution[Self]:
+        return self._from_sums(class_sums(rows, self.num_classes, "diagonal"), rows, l2=l2)
+
+    def _from_sums(self, sums: Sums, rows: AbstractRows | None, *, l2: Any) -> Solution[Self]:
+        return self._estimate(sums, l2)
+
+    @compiled
+    def _estimate(self, sums: Sums, l2: Any) -> Solution[Self]:
+        scale, _, constant = standard_units(sums, l2)
+        scales = lax.rsqrt(jnp.where(constant, 1, _variances(sums, scale, l2))) / scale
+        model = replace(
+            self,
+            log_priors=log_priors(sums.counts),
+            means=gaussian.class_means(sums),
+            raw_scales=jnp.where(constant, 0, gaussian.unconstrained(scales)),
+            constant=constant,
+        )
+        return conclude(model, model._likelihood(sums.priors, len(scale)), sums_status(sums))
+
+
+def _variances(sums: Sums, scale: Array, l2: Any) -> Float[Array, "classes features"]:
+    """In units of `scale`, and no less than the floor. A class with no rows takes the total's."""
+    within = sums.rescaled(1 / scale) / positive_or_one(sums.counts)[:, None]
+    total = sums.priors @ (within + (sums.centred()[1] / scale) ** 2)
+    variances = jnp.where(sums.counts[:, None] == 0, total, within) + (l2 / scale) / scale
+    return jnp.maximum(variances, variance_floor() * total)
+
+
+class _Tallies(NamedTuple):
+    """Each class's total weight, and the weight of its rows that have each feature on and off."""
+
+    counts: Float[Array, " classes"]
+    on: Float[Array, "classes features"]
+    off: Float[Array, "classes features"]
+
+
+class BernoulliNaiveBayes(AbstractLinearClassifier, AbstractGenerativeClassifier):
+    """Independent binary features, each on with probability `m_kj`. The scores are linear.
+
+    The loss is the mean of `-log p(x, y)`, with `smoothing` imagined ones and zeros added to each
+    class and feature. Its minimiser has `m_kj = (ones_kj + smoothing) / (N_k + 2 smoothing)`.
+    `smoothing` is 1 by default. A value between 0 and 1 counts as partly on; others are errors.
+
+    Args:
+        in_features: The number of features.
+        num_classes: The number of classes.
+        key: For random starting logits; without it they are zero.
+
+    Attributes:
+        log_priors: The logarithms of the priors, up to a constant.
+        logits: The log odds of `means`.
+
+    Example:
+        ```python
+        large = X > np.median(X, 0)
+        model = lj.solve(lj.BernoulliNaiveBayes(4, 3), large, y, smoothing=0.5).model
+        ```
+    """
+
+    log_priors: Float[Array, " classes"]
+    logits: Float[Array, "classes features"]
+
+    _keywords: ClassVar[Mapping[str, Any]] = {"smoothing": 1.0}
+    _scatter: ClassVar[Scatter] = "diagonal"
+
+    def __init__(
+        self, in_features: int, num_classes: int, *, key: PRNGKeyArray | None = None
+    ) -> None:
+        self.logits, self.log_priors = generative.initial(in_features, num_classes, key)
+
+    @property
+    def _schema(self) -> Schema:
+        return Schema(self.logits.shape[-1], Classes(self.num_classes), UNIT_INTERVAL)
+
+    @property
+    def means(self) -> Float[Array, "classes features"]:
+        """The probability that each feature is on, in each class."""
+        return jax.nn.sigmoid(self.logits)
+
+    @property
+    def weight(self) -> Float[Array, "outputs features"]:
+        """`logit(m_kj)`."""
+        return generative.outputs(self.logits)
+
+    @property
+    def bias(self) -> Float[Array, " outputs"]:
+        """`sum_j log(1 - m_kj) + log P(k)`."""
+        all_off = generative.outputs(jax.nn.log_sigmoid(-self.logits)).sum(1)
+        return all_off + generative.outputs(jax.nn.log_softmax(self.log_priors))
+
+    def _contrasts(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
+        # Measured from the likeliest class, the terms are small and none cancels another.
+        logs = jax.nn.log_sigmoid(jnp.stack([self.logits, -self.logits]))
+        on, off = logs - lax.stop_gradient(logs.max(1, keepdims=True))
+        return x @ on.T + (1 - x) @ off.T + self.log_priors
+
+    def _draw(self, key: PRNGKeyArray, y: Int[Array, " rows"]) -> Float[Array, "rows features"]:
+        return jax.random.bernoulli(key, self.means[y]).astype(self.logits.dtype)
+
+    def _resolve(self, rows: AbstractRows, keywords: dict[str, Any]) -> dict[str, Any]:
+        """The imagined counts are spread over all the rows, however few a minibatch has."""
+        return keywords | {"total": rows.sum(_total_weight)}
+
+    def _loss(self, rows: AbstractRows, *, smoothing: Any, total: Any) -> Float[Array, ""]:
+        return self._likelihood(rows.sum(_tally, self), smoothing, total)
+
+    @compiled
+    def _likelihood(self, tallies: _Tallies, smoothing: Any, total: Any) -> Float[Array, ""]:
+        shares, on, off = (part / tallies.counts.sum() for part in tallies)
+        ones = (on + smoothing / total) * jax.nn.log_sigmoid(self.logits)
+        zeros = (off + smoothing / total) * jax.nn.log_sigmoid(-self.logits)
+        return self._label_loss(shares) - (ones + zeros).sum()
+
+    def _solve(
+        self, rows: AbstractRows, options: Options, *, smoothing: Any, total: Any
+    ) -> Solution[Self]:
+        return self._estimate(rows.sum(_tally, self), smoothing)
+
+    def _from_sums(
+        self, sums: Sums, rows: AbstractRows | None, *, smoothing: Any, total: Any = None
+    ) -> Solution[Self]:
+        return self._estimate(_tally_sums(sums), smoothing)
+
+    @compiled
+    def _estimate(self, tallies: _Tallies, smoothing: Any) -> Solution[Self]:
+        counts, on, off = tallies
+        size = positive_or_one(counts[:, None] + 2 * smoothing)
+        logits = _log((on + smoothing) / size) - _log((off + smoothing) / size)
+        model = replace(self, log_priors=log_priors(counts), logits=logits)
+        loss = model._likelihood(tallies, smoothing, counts.sum())
+        return conclude(model, loss, data_status(counts, jnp.isfinite(on).all()))
+
+
+def _log(shares: Array) -> Array:
+    return jnp.where(shares == 0, _LOG_NEVER, jnp.log(positive_or_one(shares)))
+
+
+def _total_weight(block: Block) -> Float[Array, ""]:
+    return block.weight.sum()
+
+
+def _tally(block: Block, model: BernoulliNaiveBayes) -> _Tallies:
+    """Both tallies are sums of positive terms, so a rare value keeps its digits."""
+    member = linear.indicators(block, model.num_classes) * block.weight
+    return _Tallies(member.sum(1), member @ block.x, member @ (1 - block.x))
+
+
+@compiled
+def _tally_sums(sums: Sums) -> _Tallies:
+    """The tallies of moments; NaN where they show that some value was outside [0, 1]."""
+    counts = sums.counts[:, None]
+    on, off = sums.means, (1 - sums.anchor) - sums.residual
+    variances = sums.rescaled(jnp.ones_like(sums.unit)) / positive_or_one(counts)
+    possible = (variances <= on * off + epsilon() ** 0.5) | (counts == 0)
+    counts *= jnp.where(possible, 1, jnp.nan)
+    return _Tallies(sums.counts, *(counts * jnp.where(p < 0, 0, p) for p in (on, off)))

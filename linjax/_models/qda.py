@@ -1,0 +1,126 @@
+"""Quadratic discriminant analysis: Gaussian classes, each with its own covariance."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from .._core.keywords import AUTO
+from .._core.schema import Classes, Schema
+from .._core.solution import Solution
+from .._numerics import gaussian
+from .._numerics.cholesky import diagonal_matrix
+from .._numerics.discriminant import within_blend
+from .._numerics.gaussian import Precision
+from .._numerics.moments import Scatter, Sums
+from .._numerics.rows import AbstractRows
+from .._numerics.shrinkage import ledoit_wolf
+from .._numerics.tracing import compiled, positive_or_one
+from .._numerics.whitening import Blend, variance_floor, whiten
+from . import generative
+from .gaussian import AbstractGaussianClassifier, initial_precision
+
+
+class _Quadratics(NamedTuple):
+    """What QDA predicts with."""
+
+    center: Float[Array, " features"]
+    support: gaussian.Support
+    means: Float[Array, "classes features"]
+    factors: Float[Array, "classes features features"]
+    peaks: Float[Array, " classes"]
+
+    @property
+    def _schema(self) -> Schema:
+        return Schema(len(self.center), Classes(len(self.peaks)))
+
+    def _scores(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
+        centred = self.support.kept(x - self.center)
+        return self.peaks - gaussian.squared_lengths(centred, self.factors, self.means).T / 2
+
+    _contrasts = _scores
+
+
+class QuadraticDiscriminantAnalysis(AbstractGaussianClassifier):
+    """Gaussian classes with a covariance `S_k` each, which makes the boundaries quadratic.
+
+    The loss is the mean of `-log p(x, y)`, regularised so that its minimiser has
+    `S_k = (1 - shrinkage) V_k + shrinkage diag(V_k) + l2 I`, where `V_k` is the covariance of class
+    `k` moved toward the pooled one by `pooling`. `pooling=1` is LDA, and `shrinkage=1` is naive
+    Bayes. `shrinkage="auto"` is Ledoit and Wolf's choice for each class.
+
+    Args:
+        in_features: The number of features.
+        num_classes: The number of classes.
+        key: For random starting means; without it they are zero.
+
+    Attributes:
+        log_priors: The logarithms of the priors, up to a constant.
+        means: The class means.
+        precision: The inverses of `covariance`, in a form that stays positive definite.
+
+    Example:
+        ```python
+        model = lj.solve(lj.QuadraticDiscriminantAnalysis(4, 3), X, y, pooling=0.2).model
+        new_X, new_y = model.sample(jax.random.key(0), 100)
+        ```
+    """
+
+    log_priors: Float[Array, " classes"]
+    means: Float[Array, "classes features"]
+    precision: Precision
+
+    _keywords: ClassVar[Mapping[str, Any]] = {"l2": 0.0, "shrinkage": None, "pooling": None}
+    _scatter: ClassVar[Scatter] = "per_class"
+
+    def __init__(
+        self, in_features: int, num_classes: int, *, key: PRNGKeyArray | None = None
+    ) -> None:
+        self.means, self.log_priors = generative.initial(in_features, num_classes, key)
+        self.precision = initial_precision(*self.means.shape)
+
+    # Scores
+
+    @compiled
+    def _predictor(self) -> _Quadratics:
+        precision, center = self.precision, self.means.mean(0)
+        means = precision.support.kept(self.means - center)
+        peaks = self.log_priors + gaussian.relative_log_normaliser(precision.scales)
+        return _Quadratics(center, precision.support, means, precision.factor, peaks)
+
+    def _scores(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
+        return self._predictor()._scores(x)
+
+    def _draw(self, key: PRNGKeyArray, y: Int[Array, " rows"]) -> Float[Array, "rows features"]:
+        noise = jax.random.normal(key, (len(y), self.means.shape[1]), self.means.dtype)
+        roots = self.precision.covariance_root
+
+        def add_class(k: Array, x: Array) -> Array:
+            return x + jnp.where((y == k)[:, None], noise @ roots[k], 0)
+
+        return lax.fori_loop(0, self.num_classes, add_class, self.means[y])
+
+    # The covariances
+
+    def _resolve(self, rows: AbstractRows, keywords: dict[str, Any]) -> dict[str, Any]:
+        if keywords["shrinkage"] is not AUTO:
+            return keywords
+        return keywords | {"shrinkage": ledoit_wolf(rows, self.num_classes, per_class=True)}
+
+    def _blend(self, sums: Sums, *, l2: Any, shrinkage: Any, pooling: Any) -> Blend:
+        return within_blend(l2, shrinkage)._replace(mix=_mix(sums.counts, pooling))
+
+    def _from_sums(self, sums: Sums, rows: AbstractRows | None, **keywords: Any) -> Solution[Self]:
+        whitening = whiten(rows, sums, self._blend(sums, **keywords), "density")
+        return self._from_whitening(sums, whitening)
+
+
+@compiled
+def _mix(counts: Float[Array, " classes"], pooling: Any) -> Float[Array, "classes classes"]:
+    """A class with no rows takes the pooled covariance, and every class at least the floor of it."""
+    pooled = jnp.where(counts == 0, 1, 0 if pooling is None else pooling)
+    own = diagonal_matrix((1 - pooled) / positive_or_one(counts))
+    return own + (pooled[:, None] + variance_floor()) / counts.sum()
