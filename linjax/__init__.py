@@ -5,14 +5,21 @@ from ._core.solution import ConvergenceWarning, Solution, Status
 from ._fitting.moments import Moments
 from ._fitting.solve import solve
 from ._models.fisher import FisherDiscriminant
+from ._models.lda import LinearDiscriminantAnalysis
 from ._models.least_squares import LeastSquaresClassifier
+from ._models.naive_bayes import BernoulliNaiveBayes, GaussianNaiveBayes
+from ._models.qda import QuadraticDiscriminantAnalysis
 
 __all__ = [
+    "BernoulliNaiveBayes",
     "ConvergenceWarning",
     "FisherDiscriminant",
+    "GaussianNaiveBayes",
     "Hyperplane",
     "LeastSquaresClassifier",
+    "LinearDiscriminantAnalysis",
     "Moments",
+    "QuadraticDiscriminantAnalysis",
     "Solution",
     "Status",
     "solve",
