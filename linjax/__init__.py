@@ -5,12 +5,15 @@ from ._core.solution import ConvergenceWarning, Solution, Status
 from ._fitting.moments import Moments
 from ._fitting.solve import solve
 from ._models.fisher import FisherDiscriminant
+from ._models.glm import GLM
 from ._models.lda import LinearDiscriminantAnalysis
 from ._models.least_squares import LeastSquaresClassifier
+from ._models.logistic import LogisticRegression
 from ._models.naive_bayes import BernoulliNaiveBayes, GaussianNaiveBayes
 from ._models.qda import QuadraticDiscriminantAnalysis
 
 __all__ = [
+    "GLM",
     "BernoulliNaiveBayes",
     "ConvergenceWarning",
     "FisherDiscriminant",
@@ -18,6 +21,7 @@ __all__ = [
     "Hyperplane",
     "LeastSquaresClassifier",
     "LinearDiscriminantAnalysis",
+    "LogisticRegression",
     "Moments",
     "QuadraticDiscriminantAnalysis",
     "Solution",

@@ -62,17 +62,19 @@ def _call(block: Block, method: Callable[..., T], model: Boxed[Any]) -> T:
     x, features = block.x.astype(float_dtype()), model.value._schema.features
     if features != REALS:
         x = jnp.where(features.contains(x), x, jnp.nan)
-    return method(model.value, x)
+    return method(model.value, x, *(() if block.offset is None else (block.offset,)))
 
 
 def _call_on_blocks(rows: AbstractRows, method: Callable[..., T], model: Any) -> T:
     return rows.map(_call, jax.tree_util.Partial(method), Boxed(model))
 
 
-def per_row(method: Callable[..., Any], model: Any, X: Any, *, on_device: bool = True) -> Any:
+def per_row(
+    method: Callable[..., Any], model: Any, X: Any, *, offset: Any = None, on_device: bool = True
+) -> Any:
     """`method(model, x)` of rows `x`, for `X` with any leading axes; in blocks if `X` is on the host.
 
-    Without `on_device` the result may be a NumPy array.
+    An `offset` for each row is passed on as a third argument. Without `on_device` the result may be a NumPy array.
     """
     x, width = as_array("X", X), model._schema.width
     if width is not None:
@@ -80,10 +82,14 @@ def per_row(method: Callable[..., Any], model: Any, X: Any, *, on_device: bool =
     lead = x.shape[:-1] if width is not None or x.ndim == 1 else x.shape[:1]
     if len(lead) != 1:
         x = x.reshape(-1, x.shape[-1])
+    if offset is not None:
+        offset = as_array("offset", offset)
+        require_shape("offset", offset, lead, f"{lead}: one value for each row of X")
+        offset = offset.reshape(-1)
     if isinstance(x, LazyArray) or (is_eager() and on_host(x) and len(x)):
-        values = _call_on_blocks(rows_of(Block(x)), method, model)
+        values = _call_on_blocks(rows_of(Block(x, offset=offset)), method, model)
     else:
-        values = run(_call_whole, rows_of(Block(jnp.asarray(x))), method, model)
+        values = run(_call_whole, rows_of(Block(jnp.asarray(x), offset=offset)), method, model)
     values = values.reshape(lead + values.shape[1:])
     return jax.device_put(values) if on_device and isinstance(values, np.ndarray) else values
 

@@ -1,4 +1,4 @@
-"""What the models whose leaves are `weight` and `bias` share: a start, and the form of a loss."""
+"""What the models whose leaves are `weight` and `bias` share: a start, a loss and a solver."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._core.model import require_count
+from .._core.model import Options, replace, require_count
+from .._core.solution import Model, Solution, Status, conclude, first_of, sums_status
+from .._numerics.convex.minimise import Minimum, minimise
+from .._numerics.convex.problem import AbstractFamily, Linear
 from .._numerics.penalty import penalty
 from .._numerics.rows import AbstractRows, Block, as_pytree
-from .._numerics.tracing import compiled, float_dtype
+from .._numerics.tracing import attach, compiled, float_dtype, is_eager
 
 RowLoss = Callable[[Float[Array, "outputs rows"], Block], Float[Array, " rows"]]
 
@@ -56,3 +59,30 @@ def _total_loss(block: Block, row_loss: RowLoss, weight: Array, bias: Array) -> 
 @compiled
 def _penalised(total: Array, count: Array, weight: Array, l2: Any, l1: Any) -> Array:
     return total / count + penalty(weight, l2, l1)
+
+
+def solve_convex(
+    model: Model, family: AbstractFamily, rows: AbstractRows, options: Options, l2: Any, l1: Any
+) -> Solution[Model]:
+    """The minimiser of `mean_loss` for a convex `family`, from the model's parameters."""
+    start = Linear(*(getattr(model, name) for name in Linear._fields))
+    minimum = minimise(rows, family, start, l2, l1, *options)
+    if not is_eager():
+        formula = mean_loss(rows, family, minimum.weight, minimum.bias, l2, l1)
+        minimum = minimum._replace(loss=attach(minimum.loss, formula))
+    return _concluded(model, minimum)
+
+
+@compiled
+def _concluded(model: Model, minimum: Minimum) -> Solution[Model]:
+    status = first_of(
+        (~jnp.isfinite(minimum.loss), Status.diverged),
+        (minimum.unbounded, Status.separable),
+        (~minimum.converged, Status.max_steps),
+    )
+    return conclude(
+        replace(model, weight=minimum.weight, bias=minimum.bias),
+        minimum.loss,
+        sums_status(minimum.sums, minimum.counts, otherwise=status),
+        minimum.steps,
+    )

@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Int
 
 from .rows import AbstractRows, Block, Stage, as_pytree, run_stages, tile_rows
-from .tracing import float_dtype, precise
+from .tracing import float_dtype, is_perturbed, jvp_of_perturbed, precise
 
 T = TypeVar("T")
 
@@ -62,18 +62,20 @@ def _stacked(data: Block, tile: int) -> Block:
     return jax.tree.map(stack, masked(data, jnp.ones(len(data.x), bool)))
 
 
+def _tile_at(data: Block, i: Array, tile: int) -> Block:
+    """A tile sliced out in place, so that the data is never copied. The last one overlaps."""
+    start = jnp.minimum(i * tile, len(data.x) - tile)
+    return masked(window(data, start, tile), start + jnp.arange(tile) >= i * tile)
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 @precise
 def _reduce(merge: Callable[[T, T], T], tile: int, work: Any) -> T:
-    """Slice each tile out in place, so that the data is never copied."""
     function, stages, data, args = work
-    size = len(data.x)
-    tiles = -(-size // tile)
+    tiles = -(-len(data.x) // tile)
 
     def part(i: Array) -> T:
-        start = jnp.minimum(i * tile, size - tile)  # The last tile overlaps the one before.
-        block = window(data, start, tile)
-        return visit(function, stages, masked(block, start + jnp.arange(tile) >= i * tile), args)
+        return visit(function, stages, _tile_at(data, i, tile), args)
 
     def group(g: Array) -> T:
         return merge_range(part, merge, g * _GROUP, jnp.minimum((g + 1) * _GROUP, tiles))
@@ -83,19 +85,25 @@ def _reduce(merge: Callable[[T, T], T], tile: int, work: Any) -> T:
     return merge_range(group, merge, 0, -(-tiles // _GROUP))
 
 
-@_reduce.defjvp
+@functools.partial(_reduce.defjvp, symbolic_zeros=True)
 @precise
 def _reduce_jvp(merge: Callable[[T, T], T], tile: int, primals: Any, tangents: Any) -> tuple[T, T]:
-    """Scan instead: the transpose of a slice is as large as the data, for every tile."""
+    """A scan that stores no tile's intermediate values."""
+    # The transpose of each slice would be as large as the data, so moving data is stacked instead.
+    stack = is_perturbed(tangents[0][2])
 
     def scanned(work: Any) -> T:
         function, stages, data, args = work
-        part = jax.checkpoint(lambda block: visit(function, stages, block, args))  # pyright: ignore[reportPrivateImportUsage]
-        tiles = _stacked(data, tile)
-        zeros = _zeros(part, jax.tree.map(lambda a: a[0], tiles))
-        return lax.scan(lambda total, block: (merge(total, part(block)), None), zeros, tiles)[0]
 
-    return jax.jvp(scanned, primals, tangents)
+        @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+        def part(item: Any) -> T:
+            return visit(function, stages, item if stack else _tile_at(data, item, tile), args)
+
+        items = _stacked(data, tile) if stack else jnp.arange(-(-len(data.x) // tile))
+        zeros = _zeros(part, jax.tree.map(lambda a: a[0], items))
+        return lax.scan(lambda total, item: (merge(total, part(item)), None), zeros, items)[0]
+
+    return jvp_of_perturbed(scanned, primals[0], tangents[0])
 
 
 @jax.tree_util.register_dataclass
@@ -151,6 +159,9 @@ class DeviceRows(AbstractRows):
 
     def whole(self) -> Block:
         return precise(run_stages)(self.stages, masked(self.data, jnp.ones(self.size, bool)))
+
+    def like(self, block: Block) -> "DeviceRows":
+        return DeviceRows(block, block.x.shape[1], self.soft)
 
     def subset(self, keep: Bool[ArrayLike, " rows"]) -> Self:
         return dataclasses.replace(self, data=masked(self.data, keep))

@@ -88,6 +88,11 @@ def _whole(rows: DeviceRows) -> Block:
     return rows.whole()
 
 
+def _whole_labels(block: Block) -> Block:
+    """Chunks carry labels as floats."""
+    return block._replace(y=jnp.where(block.weight == 0, 0, block.y).astype(jnp.int32))
+
+
 def _add_on_host(a: T, b: T) -> T:
     with np.errstate(all="ignore"):  # A trial step may overflow; its caller looks for that.
         return jax.tree.map(np.add, a, b)
@@ -209,6 +214,11 @@ class HostRows(AbstractRows):
 
     def whole(self) -> Block:
         return _whole(self.on_device())
+
+    def like(self, block: Block) -> "HostRows":
+        shape = block.x.shape[1:]
+        rows = HostRows((jax.device_get(block),), shape, shape[0], self.soft)
+        return (rows.then(_whole_labels) if block.y.dtype.kind == "i" else rows).retained()
 
     def pick(self, index: np.ndarray) -> Self:
         """The rows at `index`, in that order."""

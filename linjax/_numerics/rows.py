@@ -112,6 +112,10 @@ class AbstractRows(abc.ABC):
         """All the rows as one block, perhaps with padding."""
 
     @abc.abstractmethod
+    def like(self, block: Block) -> "AbstractRows":
+        """The rows of a block that has been through the stages, under this kind of runner."""
+
+    @abc.abstractmethod
     def subset(self, keep: Bool[ArrayLike, " rows"]) -> "AbstractRows":
         """The rows where `keep` is true, without a copy of the data."""
 

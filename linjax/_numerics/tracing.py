@@ -9,6 +9,7 @@ import jax
 import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -78,6 +79,22 @@ def attach(value: T, formula: T) -> T:
 @attach.defjvp
 def _attach_jvp(primals: tuple[T, T], tangents: tuple[T, T]) -> tuple[T, T]:
     return attach(*primals), tangents[1]
+
+
+def is_perturbed(tangents: Any) -> bool:
+    """Whether any of the tangents given to a rule with `symbolic_zeros` is not zero."""
+    return any(not isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(tangents))
+
+
+def jvp_of_perturbed(function: Callable[[Any], T], primal: Any, tangent: Any) -> tuple[T, T]:
+    """`jax.jvp` that skips symbolic zeros, which for the data would be as large as the data."""
+    leaves, structure = jax.tree.flatten(primal)
+    moving = {i: leaf for i, leaf in enumerate(jax.tree.leaves(tangent)) if is_perturbed(leaf)}
+
+    def of_moving(moved: dict[int, Any]) -> T:
+        return function(structure.unflatten(moved.get(i, leaf) for i, leaf in enumerate(leaves)))
+
+    return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
 
 
 def select(condition: jax.Array, on_true: T, on_false: T) -> T:

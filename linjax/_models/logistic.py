@@ -1,0 +1,60 @@
+"""Logistic regression, for two classes and for many."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+import equinox as eqx
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from .._core.model import AbstractLinearClassifier, AbstractProbabilisticClassifier, Options
+from .._core.schema import NON_NEGATIVE, Classes, Schema
+from .._core.solution import Solution
+from .._numerics.convex.problem import AbstractFamily
+from .._numerics.rows import AbstractRows
+from . import linear
+from .families import Logit, Softmax
+
+
+class LogisticRegression(AbstractLinearClassifier, AbstractProbabilisticClassifier):
+    """Probabilities that are the softmax of linear scores.
+
+    The loss is the mean cross-entropy plus `l2/2 |weight|^2 + l1 |weight|_1`. Labels may be soft.
+    Without a penalty, separable classes leave it no minimum: the fit then stops with a warning.
+
+    Args:
+        in_features: The number of features.
+        num_classes: The number of classes.
+        key: For a random starting point; without it the parameters are zero.
+
+    Example:
+        ```python
+        model = lj.solve(lj.LogisticRegression(4, 3), X, y, l2=1e-3).model
+        probabilities = model.predict_proba(X)
+        ```
+    """
+
+    weight: Float[Array, "outputs features"]
+    bias: Float[Array, " outputs"]
+    num_classes: int = eqx.field(static=True)
+
+    _keywords: ClassVar[Mapping[str, Any]] = {"l2": 0.0, "l1": None}
+
+    def __init__(
+        self, in_features: int, num_classes: int, *, key: PRNGKeyArray | None = None
+    ) -> None:
+        self.weight, self.bias = linear.initial(in_features, linear.num_outputs(num_classes), key)
+        self.num_classes = int(num_classes)
+
+    @property
+    def _schema(self) -> Schema:
+        return Schema(self.weight.shape[-1], Classes(self.num_classes, soft=NON_NEGATIVE))
+
+    @property
+    def _family(self) -> AbstractFamily:
+        return Logit() if self.num_classes == 2 else Softmax(self.num_classes)
+
+    def _loss(self, rows: AbstractRows, *, l2: Any, l1: Any) -> Float[Array, ""]:
+        return linear.mean_loss(rows, self._family, self.weight, self.bias, l2, l1)
+
+    def _solve(self, rows: AbstractRows, options: Options, *, l2: Any, l1: Any) -> Solution[Self]:
+        return linear.solve_convex(self, self._family, rows, options, l2, l1)

@@ -1,0 +1,141 @@
+"""The Hessian, or as much of it as the plan asks for, in a frame's coordinates."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from ..cholesky import diagonal, diagonal_matrix, inverse_factor
+from ..moments import gram, own
+from ..rows import Block
+from ..tracing import epsilon, positive_or_one
+from .plan import Plan
+from .problem import AbstractFamily, Frame, Linear, Point, Problem, scores_of
+
+Hessian = Float[Array, "..."]
+"""A stack of diagonal blocks, (blocks, size, size); or a diagonal in the shape of a point."""
+
+# The share of a sampled Hessian that is replaced by its average shape, in case rows were missed.
+_PRUDENCE = 0.02
+
+
+def measure(block: Block, family: AbstractFamily, plan: Plan, frame: Frame, at: Linear) -> Hessian:
+    """One block's part of the Hessian of the summed loss."""
+    centred, scores = scores_of(block, frame.center, at)
+    variance, coupling = family.curvature(scores, block)
+    variance = jnp.maximum(variance, 0) * block.weight
+
+    def drawn(importance: Array) -> tuple[Array, Array | slice, Array]:
+        """Rows in the frame with a column of ones, their places, and how many each stands for."""
+        index, multiple = _draw(importance, plan.stride)
+        z = frame.vectors(centred if isinstance(index, slice) else own(centred, index))
+        return jnp.concatenate([z, jnp.ones_like(z[:, :1])], 1), index, multiple
+
+    def one_output(variance: Array) -> Array:
+        z, index, multiple = drawn(variance)
+        return gram(z * jnp.sqrt(variance[index] * multiple)[:, None])
+
+    if len(scores) == 1:
+        return one_output(variance[0])[None]
+    if plan.kind == "blocks" or coupling is None:
+        return lax.map(one_output, variance)
+    z, index, multiple = drawn(variance.sum(0))
+    outputs, size = len(scores), z.shape[1]
+
+    def spread(factors: Array) -> Array:
+        return (factors.T[:, :, None] * z[:, None, :]).reshape(len(z), -1)
+
+    # The diagonal blocks are measured apart: as p - p^2 they would cancel where p is near 1.
+    across = gram(spread(coupling[:, index] * jnp.sqrt(block.weight[index] * multiple)))
+    within = (spread(variance[:, index] * multiple).T @ z).reshape(outputs, size, 1, size)
+    same = jnp.eye(outputs, dtype=bool)[:, None, :, None]
+    return jnp.where(same, within, -across.reshape(outputs, size, outputs, size)).reshape(
+        1, *across.shape
+    )
+
+
+def _draw(importance: Float[Array, " rows"], stride: int) -> tuple[Array | slice, Array]:
+    """Draw one row in `stride` systematically, in proportion to `importance`."""
+    if stride == 1:
+        return slice(None), jnp.ones_like(importance)
+    count = max(len(importance) // stride, 2)
+    cumulative = jnp.cumsum(importance)
+    step = cumulative[-1] / count
+    index = jnp.searchsorted(cumulative, (jnp.arange(count) + 0.5) * step).clip(
+        0, len(importance) - 1
+    )
+    return index, jnp.where(importance[index] > 0, step / positive_or_one(importance[index]), 0)
+
+
+def _with_bias(part: Array, corner: float) -> Array:
+    """A matrix or a diagonal over the weights, extended to the bias."""
+    if part.ndim == 1:
+        return jnp.append(part, corner)
+    last = jnp.arange(len(part) + 1) == len(part)
+    return jnp.where(last & last[:, None], corner, jnp.pad(part, (0, 1)))
+
+
+def assemble(
+    problem: Problem, plan: Plan, measured: Hessian | None, mean: Array, damping: Array
+) -> Hessian:
+    """The objective's Hessian from the rows' sum, each output's `mean` curvature, and a damping."""
+    covariance = _with_bias(problem.frame.covariance, 1)
+    stiffness = _with_bias(problem.frame.stiffness, 0)
+    absent = ~problem.present
+    if measured is None:
+        return (mean + damping + absent)[:, None] * covariance + stiffness
+    average = (_PRUDENCE * mean if plan.stride > 1 else 0) + damping + absent
+    blocks = average[:, None, None] * covariance + stiffness
+    if len(measured) < len(mean):
+        outputs, size = blocks.shape[:2]
+        blocks = blocks[:, :, None, :] * jnp.eye(outputs, dtype=mean.dtype)[:, None, :, None]
+        # Fill the directions that a softmax can't see, which the steps are kept out of.
+        unseen = jnp.ones(size) if problem.l1 is None else jnp.arange(size) == size - 1
+        pairs = (
+            jnp.outer(problem.present, problem.present)
+            * jnp.where(absent, jnp.inf, mean).min()
+            / outputs
+        )
+        blocks += pairs[:, None, :, None] * diagonal_matrix(unseen.astype(mean.dtype))[:, None, :]
+        blocks = blocks.reshape(measured.shape)
+    return measured / problem.total_weight + blocks
+
+
+def restricted(hessian: Hessian, active: Bool[Array, "outputs coordinates"]) -> Hessian:
+    """The Hessian among the `active` coordinates, and the identity among the others."""
+    if hessian.ndim == 2:
+        return hessian
+    active = active.reshape(hessian.shape[:2])
+    both = active[:, :, None] & active[:, None, :]
+    return jnp.where(both, hessian, jnp.eye(hessian.shape[-1], dtype=hessian.dtype))
+
+
+def inverse_root(hessian: Hessian) -> Hessian:
+    """A `U` with `U'U` the inverse, for `solve`. A block that rounding has spoilt is a diagonal."""
+    variances = hessian if hessian.ndim == 2 else diagonal(hessian)
+    tiny = epsilon() ** 2 * variances.max() + jnp.finfo(hessian.dtype).tiny
+    if hessian.ndim == 2:
+        return lax.rsqrt(variances + tiny)
+    raised = hessian + diagonal_matrix(4 * hessian.shape[-1] ** 0.5 * epsilon() * variances + tiny)
+    factor = inverse_factor(raised)
+    return jnp.where(
+        jnp.isnan(factor[:, -1:, -1:]), diagonal_matrix(lax.rsqrt(variances + tiny)), factor
+    )
+
+
+def times(
+    hessian: Hessian,
+    points: Float[Array, "*count outputs coordinates"],
+    *,
+    transposed: bool = False,
+) -> Array:
+    """The product with a point, or with each of a stack of points."""
+    if hessian.ndim == 2:
+        return hessian * points
+    vectors = points.reshape(-1, *hessian.shape[:2])
+    product = jnp.einsum("gji,cgj->cgi" if transposed else "gij,cgj->cgi", hessian, vectors)
+    return product.reshape(points.shape)
+
+
+def solve(root: Hessian, points: Point) -> Point:
+    """The product of the inverse Hessian, given by its `inverse_root`."""
+    return times(root, times(root, points), transposed=True)

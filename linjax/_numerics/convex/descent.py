@@ -1,0 +1,292 @@
+"""The iteration: one pass at a trial point, then a step that needs no data."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from ..penalty import penalty
+from ..rows import AbstractRows, Block
+from ..tracing import compiled, epsilon, positive_or_one, select
+from . import curvature, directions
+from .curvature import Hessian
+from .directions import Memory
+from .plan import Plan
+from .problem import AbstractFamily, Evaluation, Frame, Linear, Point, Problem, evaluate
+
+Scalar = Float[Array, ""]
+
+
+class Limits(NamedTuple):
+    """When to stop."""
+
+    max_steps: Int[Array, ""]
+    tol: Scalar
+    negligible: Scalar
+    """A gain of loss that is not worth a step, however small the loss itself has become."""
+
+
+class Position(NamedTuple):
+    """The best point so far."""
+
+    point: Point
+    loss: Scalar
+    gradient: Point
+    curvature: Float[Array, " outputs"]
+    steps: Int[Array, ""]
+    """-1 until the first point has been evaluated."""
+
+
+class Search(NamedTuple):
+    """The line from the position that is being tried, and what is known of the end."""
+
+    direction: Point
+    length: Scalar
+    trial: Linear
+    decrement: Scalar
+    """Twice the loss that the quadratic model expects the whole step to gain."""
+    converged: Bool[Array, ""]
+    more: Bool[Array, ""]
+
+
+class History(NamedTuple):
+    """What quasi-Newton steps remember."""
+
+    memory: Memory
+    loss: Scalar
+    steps: Int[Array, ""]
+    """The position's, when the Hessian was last measured."""
+
+
+class State(NamedTuple):
+    position: Position
+    search: Search
+    history: History | None
+    hessian: Hessian
+    """Its inverse root, unless there is an `l1` penalty."""
+
+
+def begin(problem: Problem, plan: Plan, fallback: Point, loss: Scalar, start: Point) -> State:
+    """Try `start`, and retreat toward `fallback` while it does worse than that one's `loss`."""
+    zero, (outputs, size) = jnp.zeros_like(loss), start.shape
+    position = Position(
+        fallback, loss, jnp.zeros_like(start), jnp.zeros_like(start[:, 0]), jnp.int32(-1)
+    )
+    search = Search(
+        start - fallback,
+        zero + 1,
+        problem.frame.weights(start),
+        zero,
+        jnp.array(False),
+        jnp.isfinite(loss),
+    )
+    history = None if plan.exact else History(Memory.empty(start), loss, jnp.int32(0))
+    shapes = {"coupled": (1, start.size, start.size), "blocks": (outputs, size, size)}
+    return State(
+        position, search, history, jnp.zeros(shapes.get(plan.kind, start.shape), start.dtype)
+    )
+
+
+def descend(
+    rows: AbstractRows,
+    family: AbstractFamily,
+    plan: Plan,
+    problem: Problem,
+    limits: Limits,
+    state: State,
+) -> State:
+    """Iterate until the decrement is small, or the steps run out."""
+    frame = problem.frame
+
+    def newton(state: State) -> State:
+        measured = rows.sum(_evaluate_with_hessian, family, plan, frame, state.search.trial)
+        return _newton_step(family, plan, problem, limits, state, *measured)
+
+    def quasi_newton(state: State) -> State:
+        position, search, history, hessian = state
+        value = rows.sum(evaluate, family, frame.center, search.trial)
+        position, length, history, stale = _remember(
+            plan, problem, position, search, history, value
+        )
+
+        def remeasured() -> Hessian:
+            measured = None
+            if plan.kind != "diagonal":
+                measured = rows.sum(
+                    curvature.measure, family, plan, frame, search.trial, coarse=True
+                )
+            return _hessian(family, plan, problem, position, measured)
+
+        hessian = rows.when(stale, remeasured, hessian)
+        search = _propose(plan, problem, limits, position, search, length, hessian, history.memory)
+        return State(position, search, history, hessian)
+
+    return rows.loop(lambda state: state.search.more, newton if plan.exact else quasi_newton, state)
+
+
+def _evaluate_with_hessian(
+    block: Block, family: AbstractFamily, plan: Plan, frame: Frame, at: Linear
+) -> tuple[Evaluation, Hessian]:
+    return evaluate(block, family, frame.center, at), curvature.measure(
+        block, family, plan, frame, at
+    )
+
+
+@compiled
+def _newton_step(
+    family: AbstractFamily,
+    plan: Plan,
+    problem: Problem,
+    limits: Limits,
+    state: State,
+    value: Evaluation,
+    measured: Hessian,
+) -> State:
+    position, length, _ = _judge(problem, state.position, state.search, value)
+    hessian = _hessian(family, plan, problem, position, measured)
+    search = _propose(plan, problem, limits, position, state.search, length, hessian, None)
+    return State(position, search, None, hessian)
+
+
+def _rounding(problem: Problem, at: Linear) -> Scalar:
+    """The error with which scores are computed."""
+    standard = jnp.concatenate([at.weight * problem.frame.scale, at.bias[:, None]], 1)
+    return epsilon() * jnp.sqrt(
+        (jnp.where(problem.present[:, None], standard, 0) ** 2).sum(1).max()
+    )
+
+
+def _slope(problem: Problem, point: Point, gradient: Point, step: Point) -> Point:
+    """Each coordinate's part in the change of the objective's linear model over `step`."""
+    if problem.l1 is None:
+        return gradient * step
+    sign = jnp.sign(point + step)
+    return gradient * step + problem.thresholds * (sign * step + (sign * point - jnp.abs(point)))
+
+
+def _judge(
+    problem: Problem, position: Position, search: Search, value: Evaluation
+) -> tuple[Position, Scalar, Position]:
+    """Move to the trial point if it is good enough, or else give a shorter length to try.
+
+    Returns the position, that length (NaN after a move), and the trial point.
+    """
+    (weight, _), step = search.trial, search.length * search.direction
+    total = problem.total_weight
+    gradient = Linear(
+        value.gradient.weight / total + problem.l2 * weight, value.gradient.bias / total
+    )
+    trial = Position(
+        position.point + step,
+        value.loss / total + penalty(weight, problem.l2, problem.l1),
+        problem.free(problem.frame.gradient(gradient)),
+        value.curvature / total,
+        position.steps + 1,
+    )
+    before = _slope(problem, position.point, position.gradient, step).sum()
+    bend = jnp.vdot(trial.gradient - position.gradient, step)
+    # Near the optimum the difference of two losses is rounding noise; the slopes still tell.
+    mean = position.curvature.sum()
+    noise = _rounding(problem, search.trial) * (mean + jnp.sqrt(mean * position.loss))
+    near = -before < 1e-4 * position.loss + 100 * noise
+    change = jnp.where(near, before + bend / 2, trial.loss - position.loss)
+    first = position.steps < 0
+    good = jnp.where(
+        first, (trial.loss <= 1.001 * position.loss) | (search.length == 0), change <= 1e-4 * before
+    )
+    shorter = search.length * jnp.clip(jnp.nan_to_num(-before / bend), 0.1, 0.6)
+    shorter = jnp.where(
+        first, (search.length == 1) * (trial.loss < 4 * position.loss) * 0.4, shorter
+    )
+    return select(good, trial, position), jnp.where(good, jnp.nan, shorter), trial
+
+
+@compiled
+def _remember(
+    plan: Plan,
+    problem: Problem,
+    position: Position,
+    search: Search,
+    history: Any,
+    value: Evaluation,
+) -> tuple[Position, Scalar, History, Bool[Array, ""]]:
+    """Judge the trial, learn from it, and say whether the Hessian should be measured again."""
+    new, length, trial = _judge(problem, position, search, value)
+    age, gain = new.steps - history.steps, history.loss / new.loss - 1
+    stale = (
+        ((age >= plan.cost / 2) & (gain > 0.03))
+        | ((age >= 2 * plan.cost + 2) & (gain > 0.003))
+        | (age >= 4 * plan.cost + 30)
+    )
+    stale = jnp.isnan(length) & (stale | (new.steps == 0))
+    # The diagonal is too crude to start afresh from.
+    forget = (position.steps < 0) | (stale & (plan.kind != "diagonal"))
+    memory = history.memory.after(
+        trial.point - position.point, trial.gradient - position.gradient, forget
+    )
+    return new, length, History(memory, *select(stale, (new.loss, new.steps), history[1:])), stale
+
+
+@compiled
+def _hessian(
+    family: AbstractFamily,
+    plan: Plan,
+    problem: Problem,
+    position: Position,
+    measured: Hessian | None,
+) -> Hessian:
+    gradient = position.gradient
+    if problem.l1 is not None:
+        gradient = jnp.maximum(jnp.abs(gradient) - problem.thresholds, 0)
+    damping = family.damping * jnp.sqrt((gradient**2).sum(1)) if plan.exact else 0.0
+    hessian = curvature.assemble(problem, plan, measured, position.curvature, damping)
+    return curvature.inverse_root(hessian) if problem.l1 is None else hessian
+
+
+@compiled
+def _propose(
+    plan: Plan,
+    problem: Problem,
+    limits: Limits,
+    position: Position,
+    search: Search,
+    length: Scalar,
+    hessian: Hessian,
+    memory: Memory | None,
+) -> Search:
+    """After a move, a new line and the test of optimality; otherwise a shorter step on the old."""
+    point, gradient, moved = position.point, position.gradient, jnp.isnan(length)
+    if problem.l1 is None:
+        direction = directions.newton(problem, hessian, memory, gradient)
+    else:
+        direction = directions.proximal(problem, hessian, memory, point, gradient)
+    gains = -_slope(problem, point, gradient, direction).sum(1)
+    # Weigh each output by its own curvature, or a rare class would be left far from its optimum.
+    mean = position.curvature.sum()
+    balanced = (
+        jnp.abs(gains) / jnp.maximum(position.curvature, 1e-6 * mean) * problem.present
+    ).sum()
+    balanced = jnp.nan_to_num(balanced * mean / problem.present.sum())
+    # The last step is taken too. If the Hessian is close to the true one, little is left after it.
+    if plan.kind == "coupled":
+        balanced *= jnp.clip(
+            gains.sum() / positive_or_one(search.decrement), 1e-4 if plan.exact else 0.01, 1
+        ) ** (search.decrement > 0)
+    matrix = problem.frame.matrix
+    amplification = point.shape[1] if matrix is None else (matrix**2).sum()
+    noise = (
+        mean * _rounding(problem, search.trial) ** 2
+        + epsilon() ** 2 * amplification * position.loss / 64
+    )
+    enough = limits.tol * position.loss + limits.negligible + noise
+    # A line on which even tiny steps fail is as far as rounding lets the search go.
+    stuck = (
+        ~moved & (position.steps >= 0) & (length < 1e-8 + 0.01 * (search.decrement < 100 * enough))
+    )
+    converged = jnp.where(moved, balanced <= enough, stuck & (search.decrement < 100 * enough))
+    more = ~converged & ~stuck & (position.steps < limits.max_steps) & jnp.isfinite(position.loss)
+    direction = jnp.where(moved, direction, search.direction)
+    length = jnp.where(more | converged, jnp.where(moved, 1, length), 0)
+    trial = problem.frame.weights(point + length * direction)
+    decrement = jnp.where(moved, gains.sum(), search.decrement)
+    return Search(direction, length, trial, decrement, converged, more)
