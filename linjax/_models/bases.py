@@ -1,0 +1,249 @@
+"""Fixed nonlinear features, which let a linear model draw curved boundaries."""
+
+import abc
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from .._core.inputs import as_array, require_shape, rows_of
+from .._core.model import require_count
+from .._core.running import explain, per_row
+from .._core.schema import REALS, Codes, Schema
+from .._numerics import categories
+from .._numerics.limits import require_room
+from .._numerics.rows import Block
+from .._numerics.tracing import float_dtype, is_eager
+
+_BLOCK_ROWS = 1024
+_MAX_DEGREE = 64
+
+# Up to this many features, plain differences cost no more than a product, and lose no digits.
+_FEW_FEATURES = 16
+
+
+class AbstractBasis(eqx.Module):
+    """A map from `in_features` columns to `out_features`."""
+
+    in_features: eqx.AbstractVar[int]
+    out_features: eqx.AbstractVar[int]
+
+    @property
+    def _schema(self) -> Schema:
+        levels = getattr(self, "levels", None)
+        return Schema(self.in_features, None, REALS if levels is None else Codes(levels))
+
+    @abc.abstractmethod
+    def _expand(self, x: Float[Array, "rows features"]) -> Float[Array, "rows expanded"]: ...
+
+    def __call__(
+        self, x: Float[ArrayLike, "*batch features"], *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "*batch expanded"]:
+        """The features of each row. `key` is unused."""
+        return per_checked_row(type(self)._expand, self, x)
+
+
+def per_checked_row(method: Callable[..., Array], model: Any, X: Any) -> Array:
+    """`per_row`, with an error that names a value out of its range, if the call is eager."""
+    values, schema = per_row(method, model, X), model._schema
+    if schema.features != REALS and is_eager() and np.isnan(values).any():
+        x = np.asarray(as_array("X", X)[:]).reshape(-1, schema.width)
+        explain(Schema(schema.width, None, schema.features), rows_of(Block(x)))
+    return values
+
+
+def _require_width(width: int, alternative: str) -> None:
+    require_room("One block of expanded rows", (_BLOCK_ROWS, width), alternative)
+
+
+class Polynomial(AbstractBasis):
+    """Every product of 1 to `degree` features: `x0, x1, x0^2, x0 x1, x1^2, ...`.
+
+    There is no constant term, since every head has its own bias.
+
+    Args:
+        in_features: The number of features.
+        degree: The highest total degree, up to 64.
+
+    Example:
+        ```python
+        basis = lj.Polynomial(4, 2)
+        model = lj.BasisExpansion(basis, lj.FisherDiscriminant(basis.out_features, 3))
+        ```
+    """
+
+    in_features: int = eqx.field(static=True)
+    degree: int = eqx.field(static=True)
+
+    def __init__(self, in_features: int, degree: int) -> None:
+        self.in_features = require_count("in_features", in_features, 1)
+        self.degree = require_count("degree", degree, 1)
+        alternative = "Lower the degree, or use RandomFourier, whose size is yours to choose."
+        if self.degree > _MAX_DEGREE:
+            raise ValueError(f"degree is {degree}, past the limit of {_MAX_DEGREE}. {alternative}")
+        _require_width(self.out_features, alternative)
+
+    @property
+    def out_features(self) -> int:
+        """The number of products."""
+        return math.comb(self.in_features + self.degree, self.degree) - 1
+
+    def _expand(self, x: Float[Array, "rows features"]) -> Float[Array, "rows expanded"]:
+        terms, lowest = [x], np.arange(self.in_features)
+        for _ in range(self.degree - 1):
+            # Each feature multiplies the terms of the degree below that hold no earlier feature.
+            lowest, rest = np.nonzero(np.arange(self.in_features)[:, None] <= lowest)
+            terms.append(x[:, lowest] * terms[-1][:, rest])
+        return jnp.concatenate(terms, 1)
+
+
+class RBF(AbstractBasis):
+    """A Gaussian bump around each centre `c`: `exp(-|x - c|^2 / (2 width^2))`.
+
+    Args:
+        centers: The centres, as rows.
+        width: One positive number, or one for each centre.
+
+    Example:
+        ```python
+        basis = lj.RBF(X[::10], width=1.0)
+        model = lj.BasisExpansion(basis, lj.FisherDiscriminant(basis.out_features, 3))
+        ```
+    """
+
+    centers: Float[Array, "expanded features"]
+    width: Float[Array, " *expanded"]
+
+    def __init__(self, centers: ArrayLike, width: ArrayLike) -> None:
+        points = as_array("centers", centers)
+        require_shape("centers", points, (None, None), "(centres, features)")
+        if not points.size:
+            raise ValueError(f"centers has shape {points.shape}, but must not be empty.")
+        _require_width(len(points), "Take a sample of the rows, or k-means, as the centres.")
+        if not isinstance(points, jax.core.Tracer) and not np.isfinite(points).all():
+            row, column = np.argwhere(~np.isfinite(points))[0]
+            raise ValueError(f"centers[{row}, {column}] is {points[row, column]}, not finite.")
+        self.centers = jnp.asarray(points, float_dtype())
+        self.width = _read_width(width, len(points), "centre")
+
+    @property
+    def in_features(self) -> int:
+        """The number of features."""
+        return self.centers.shape[-1]
+
+    @property
+    def out_features(self) -> int:
+        """The number of centres."""
+        return self.centers.shape[-2]
+
+    def _expand(self, x: Float[Array, "rows features"]) -> Float[Array, "rows expanded"]:
+        if self.in_features <= _FEW_FEATURES:
+            gaps = ((a[:, None] - c) / self.width for a, c in zip(x.T, self.centers.T, strict=True))
+            return jnp.exp(-functools.reduce(jnp.add, map(jnp.square, gaps)) / 2)
+        origin, unit = jax.lax.stop_gradient((self.centers.mean(0), jnp.abs(self.width).max()))
+        z, centers = (x - origin) / unit, (self.centers - origin) / unit
+        squares = (z**2).sum(1, keepdims=True) - 2 * z @ centers.T + (centers**2).sum(1)
+        return jnp.exp(-squares * (unit / self.width) ** 2 / 2)
+
+
+class RandomFourier(AbstractBasis):
+    """Random waves `sqrt(2 / size) cos(frequencies @ (x / width) + phases)`.
+
+    The inner product of two rows' features estimates `exp(-|x - x'|^2 / (2 width^2))`.
+
+    Args:
+        in_features: The number of features.
+        size: The number of waves.
+        width: The kernel's width: one positive number, or one for each feature.
+        key: Draws the frequencies and phases.
+
+    Example:
+        ```python
+        basis = lj.RandomFourier(4, 64, width=2.0, key=jax.random.key(0))
+        model = lj.BasisExpansion(basis, lj.LeastSquaresClassifier(64, 3))
+        ```
+    """
+
+    frequencies: Float[Array, "expanded features"]
+    phases: Float[Array, " expanded"]
+    width: Float[Array, " *features"]
+
+    def __init__(self, in_features: int, size: int, *, width: ArrayLike, key: PRNGKeyArray) -> None:
+        shape = (require_count("size", size, 1), require_count("in_features", in_features, 1))
+        _require_width(size, "Lower size.")
+        require_room("The frequencies", shape, "Lower size, or reduce the features first.")
+        self.width = _read_width(width, in_features, "feature")
+        first, second = jax.random.split(key)
+        self.frequencies = jax.random.normal(first, shape, float_dtype())
+        self.phases = jax.random.uniform(second, shape[:1], float_dtype(), 0, 2 * np.pi)
+
+    @property
+    def in_features(self) -> int:
+        """The number of features."""
+        return self.frequencies.shape[-1]
+
+    @property
+    def out_features(self) -> int:
+        """The number of waves."""
+        return self.frequencies.shape[-2]
+
+    def _expand(self, x: Float[Array, "rows features"]) -> Float[Array, "rows expanded"]:
+        angles = x @ (self.frequencies / self.width).T + self.phases
+        return (2 / self.out_features) ** 0.5 * jnp.cos(angles)
+
+
+def _read_width(width: Any, count: int, each: str) -> Array:
+    values = as_array("width", width)
+    if values.ndim:
+        require_shape("width", values, (count,), f"one number, or ({count},): one for each {each}")
+    if not isinstance(values, jax.core.Tracer) and not np.all((values > 0) & (values < np.inf)):
+        raise ValueError(f"width must be positive and finite, not {values}.")
+    return jnp.asarray(values, float_dtype())
+
+
+class OneHot(AbstractBasis):
+    """A column of zeros and ones for each category of each item, item by item.
+
+    Args:
+        levels: The number of categories of each column. Column `j` holds codes below `levels[j]`.
+
+    Example:
+        ```python
+        basis = lj.OneHot((3, 2))
+        dummies = basis([[2, 0], [0, 1]])
+        ```
+    """
+
+    levels: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(self, levels: Sequence[int]) -> None:
+        self.levels = read_levels(levels)
+        _require_width(self.out_features, "Merge the rare categories.")
+
+    @property
+    def in_features(self) -> int:
+        """The number of items."""
+        return len(self.levels)
+
+    @property
+    def out_features(self) -> int:
+        """The number of categories."""
+        return sum(self.levels)
+
+    def _expand(self, x: Float[Array, "rows items"]) -> Float[Array, "rows categories"]:
+        return categories.dummies(x, self.levels)
+
+
+def read_levels(levels: Any) -> tuple[int, ...]:
+    """The number of categories of each item, as given to a constructor."""
+    if np.ndim(levels) != 1 or not len(levels):
+        raise ValueError(
+            f"levels must list the number of categories of each column, as (3, 2), not {levels!r}."
+        )
+    return tuple(require_count(f"levels[{j}]", count, 1) for j, count in enumerate(levels))
