@@ -4,6 +4,8 @@ from ._core.geometry import Hyperplane
 from ._core.solution import ConvergenceWarning, Solution, Status
 from ._fitting.moments import Moments
 from ._fitting.solve import solve
+from ._models.bases import RBF, OneHot, Polynomial, RandomFourier
+from ._models.expansion import BasisExpansion
 from ._models.fisher import FisherDiscriminant
 from ._models.glm import GLM
 from ._models.lda import LinearDiscriminantAnalysis
@@ -14,6 +16,8 @@ from ._models.qda import QuadraticDiscriminantAnalysis
 
 __all__ = [
     "GLM",
+    "RBF",
+    "BasisExpansion",
     "BernoulliNaiveBayes",
     "ConvergenceWarning",
     "FisherDiscriminant",
@@ -23,7 +27,10 @@ __all__ = [
     "LinearDiscriminantAnalysis",
     "LogisticRegression",
     "Moments",
+    "OneHot",
+    "Polynomial",
     "QuadraticDiscriminantAnalysis",
+    "RandomFourier",
     "Solution",
     "Status",
     "solve",
