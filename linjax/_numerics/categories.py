@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from .limits import require_room
 from .rows import AbstractRows, Block
@@ -64,6 +64,24 @@ def summed(
 def item_sums(values: Float[Array, "categories ..."], levels: Levels) -> Float[Array, "items ..."]:
     """The sum over each item's categories."""
     return jax.ops.segment_sum(values, item_of(levels), len(levels), indices_are_sorted=True)
+
+
+def item_ranges(scores: Float[Array, "categories axes"], levels: Levels) -> Array:
+    """The highest of each item's scores less the lowest."""
+    both = jax.ops.segment_max(jnp.stack([scores, -scores], -1), item_of(levels), len(levels))
+    return both.sum(-1)
+
+
+def pattern_ranges(
+    scores: Float[Array, "patterns axes"], seen: Bool[Array, " patterns"], levels: Levels
+) -> Float[Array, "items axes"]:
+    """For each item, the widest gap between seen patterns that differ in that item alone."""
+    both = jnp.where(seen[:, None, None], jnp.stack([scores, -scores], -1), -jnp.inf)
+    ranges = []
+    for j, count in enumerate(levels):
+        lines = both.reshape(math.prod(levels[:j]), count, -1, *both.shape[1:])
+        ranges.append(lines.max(1).sum(-1).max((0, 1), initial=0))
+    return jnp.stack(ranges)
 
 
 def tally(shape: tuple[int, ...], index: tuple[Array, ...], weight: Float[Array, " rows"]) -> Array:

@@ -1,0 +1,298 @@
+"""Correspondence analysis: one map of the rows and the columns of a table of counts."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from .._core.inputs import as_array, is_batches, read_rows, require_shape
+from .._core.keywords import read_keywords
+from .._core.model import AbstractModel, Options, replace, require_count
+from .._core.schema import NON_NEGATIVE, Schema
+from .._core.solution import Solution, conclude, data_status
+from .._numerics import tables
+from .._numerics.limits import require_room
+from .._numerics.profiles import inverse_root, low_rank_loss, principal, signs
+from .._numerics.rows import AbstractRows
+from .._numerics.tracing import compiled, epsilon, float_dtype, positive_or_one
+from .bases import per_checked_row
+
+# Rows carry their positions as floats, and float32 counts exactly up to here.
+_MAX_ROWS = 2**24
+
+
+class Points(eqx.Module):
+    """The rows of a table, or its columns, as points on the axes.
+
+    Attributes:
+        coordinates: Principal coordinates, whose variance on each axis is its eigenvalue.
+        scores: Standard coordinates, whose variance is 1.
+        masses: Each point's share of the table's total.
+        inertias: Each point's mass times its squared chi-square distance from the origin.
+    """
+
+    coordinates: Float[Array, "points components"]
+    scores: Float[Array, "points components"]
+    masses: Float[Array, " points"]
+    inertias: Float[Array, " points"]
+
+    @classmethod
+    def start(cls, size: int, count: int, key: PRNGKeyArray | None = None) -> Self:
+        """A starting point. The low-rank loss has no gradient at zero, so it is a generic one."""
+        start = (generic((size, count), key), np.zeros((size, count)), np.full(size, 1 / size))
+        return cls(*on_device(*start, np.zeros(size)))
+
+    @property
+    def _schema(self) -> Schema:
+        """Of a point of the other kind, which has a count for each of these."""
+        return Schema(self.masses.shape[-1], None, NON_NEGATIVE)
+
+    @property
+    def contributions(self) -> Float[Array, "points components"]:
+        """Each point's share of each axis's eigenvalue."""
+        return self.masses[:, None] * self.scores**2
+
+    @property
+    def squared_cosines(self) -> Float[Array, "points components"]:
+        """Each axis's share of each point's inertia."""
+        return (self.masses / positive_or_one(self.inertias))[:, None] * self.coordinates**2
+
+    def _departures(self, counts: Float[Array, "others points"]) -> Float[Array, "others points"]:
+        """Profiles less the mean profile. Counts at points that had none in the fit are left out."""
+        counts *= self.masses != 0
+        totals = counts.sum(1, keepdims=True)
+        return jnp.where(totals == 0, 0, counts / positive_or_one(totals) - self.masses)
+
+    def _place(self, counts: Float[Array, "others points"]) -> Float[Array, "others components"]:
+        return self._departures(counts) @ self.scores
+
+    def _fit_of(self, counts: Float[Array, "others points"]) -> Float[Array, "others components"]:
+        distances = ((self._departures(counts) * inverse_root(self.masses)) ** 2).sum(1)
+        return self._place(counts) ** 2 / positive_or_one(distances)[:, None]
+
+
+def generic(shape: tuple[int, int], key: PRNGKeyArray | None) -> Any:
+    """Small random numbers: from `key`, or always the same ones."""
+    if key is None:
+        return np.random.default_rng(0).standard_normal(shape) / 4
+    return jax.random.normal(key, shape, float_dtype()) / 4
+
+
+def on_device(*arrays: Any) -> list[Array]:
+    """Starting values as JAX arrays, with nothing compiled."""
+    return jax.device_put([array.astype(float_dtype()) for array in arrays])
+
+
+def require_components(given: Any, most: int, owner: str) -> int:
+    """`num_components` as given to a constructor, where `owner` has at most `most` axes."""
+    count = require_count("num_components", given, 1)
+    if count > most:
+        raise ValueError(f"num_components is {count}, but {owner} can have at most {most} axes.")
+    return count
+
+
+class CorrespondenceAnalysis(AbstractModel):
+    """Coordinates whose distances are the chi-square distances between the profiles of a table.
+
+    `X` is the table of counts, and there is no `y`. With `J` the table over its total, `P` and `R`
+    the diagonal matrices of its margins `p` and `r`, and `C = J R^-1 J' - p p'`, the loss of the
+    row coordinates `F` is `-2 tr(F'CF) + |F'PF|^2`. Empty rows and columns sit at the origin, and
+    axes past the rank of the table are zero.
+
+    Args:
+        num_rows: The table's number of rows.
+        num_columns: Its number of columns.
+        num_components: How many axes to keep: at most one less than the smaller of the two.
+        key: For a random starting point; without it the start is a fixed one.
+
+    Attributes:
+        rows: The rows as `Points`. `rows.coordinates` is `F`, the one leaf that is trained.
+        columns: The columns as `Points`.
+        eigenvalues: Each axis's inertia, the squared correlation of its row and column scores.
+
+    Example:
+        ```python
+        table = np.array([[20, 5, 5], [5, 20, 5], [2, 8, 30]])
+        model = lj.solve(lj.CorrespondenceAnalysis(3, 3, num_components=2), table).model
+        rows, columns = model.row_coordinates(), model.column_coordinates()
+        newcomer = model.row_coordinates([1, 1, 8])
+        ```
+    """
+
+    rows: Points
+    columns: Points
+    eigenvalues: Float[Array, " components"]
+
+    _keywords: ClassVar[Mapping[str, Any]] = {}
+
+    def __init__(
+        self,
+        num_rows: int,
+        num_columns: int,
+        *,
+        num_components: int,
+        key: PRNGKeyArray | None = None,
+    ) -> None:
+        shape = require_count("num_rows", num_rows, 2), require_count("num_columns", num_columns, 2)
+        if num_rows > _MAX_ROWS:
+            raise ValueError(f"num_rows is past the limit of {_MAX_ROWS:,}. Merge similar rows.")
+        count = require_components(num_components, min(shape) - 1, f"a table of shape {shape}")
+        self.rows, self.columns = Points.start(shape[0], count, key), Points.start(shape[1], count)
+        (self.eigenvalues,) = on_device(np.zeros(count))
+
+    @property
+    def _schema(self) -> Schema:
+        return self.columns._schema
+
+    def _read(
+        self, X: Any, y: Any, sample_weight: Any, keywords: Mapping[str, Any]
+    ) -> tuple[AbstractRows, dict[str, Any]]:
+        """Each row has parameters of its own, so it takes its position along as an offset."""
+        checked = read_keywords(type(self).__name__, self._keywords, keywords)
+        if is_batches(X, y):
+            raise TypeError(
+                "CorrespondenceAnalysis has coordinates for each row, so it takes the table as one "
+                "array, which may be memory-mapped, and not as batches."
+            )
+        table, shape = as_array("X", X), (self.rows.masses.shape[-1], self._schema.width)
+        require_shape("X", table, shape, f"{shape}: the model's num_rows and num_columns")
+        return read_rows(self._schema, table, y, sample_weight, np.arange(len(table))), checked
+
+    # The map
+
+    @property
+    def total_inertia(self) -> Float[Array, ""]:
+        """Chi-square over the table's total: the sum of all the eigenvalues, kept or not."""
+        return self.columns.inertias.sum(-1)
+
+    @property
+    def row_masses(self) -> Float[Array, " rows"]:
+        """Each row's share of the total."""
+        return self.rows.masses
+
+    @property
+    def column_masses(self) -> Float[Array, " columns"]:
+        """Each column's share of the total."""
+        return self.columns.masses
+
+    @property
+    def row_scores(self) -> Float[Array, "rows components"]:
+        """The rows' standard coordinates."""
+        return self.rows.scores
+
+    @property
+    def column_scores(self) -> Float[Array, "columns components"]:
+        """The columns' standard coordinates. The last one off centre is on the positive side."""
+        return self.columns.scores
+
+    @property
+    def row_contributions(self) -> Float[Array, "rows components"]:
+        """Each row's share of each axis's eigenvalue."""
+        return self.rows.contributions
+
+    @property
+    def column_contributions(self) -> Float[Array, "columns components"]:
+        """Each column's share of each axis's eigenvalue."""
+        return self.columns.contributions
+
+    def row_coordinates(self, rows: ArrayLike | None = None) -> Float[Array, "*rows components"]:
+        """The principal coordinates of the fitted rows, or of `rows`: `(..., num_columns)` counts."""
+        return self.rows.coordinates if rows is None else self._of_rows(Points._place, rows)
+
+    def column_coordinates(
+        self, columns: ArrayLike | None = None
+    ) -> Float[Array, "*columns components"]:
+        """The same for the fitted columns, or `columns`: `(..., num_rows)` counts, as `table.T`."""
+        if columns is None:
+            return self.columns.coordinates
+        return self._of_columns(Points._place, columns)
+
+    def row_squared_cosines(
+        self, rows: ArrayLike | None = None
+    ) -> Float[Array, "*rows components"]:
+        """The share of each row's squared distance from the origin that lies along each axis."""
+        return self.rows.squared_cosines if rows is None else self._of_rows(Points._fit_of, rows)
+
+    def column_squared_cosines(
+        self, columns: ArrayLike | None = None
+    ) -> Float[Array, "*columns components"]:
+        """The same for the fitted columns, or `columns`: `(..., num_rows)` counts, as `table.T`."""
+        if columns is None:
+            return self.columns.squared_cosines
+        return self._of_columns(Points._fit_of, columns)
+
+    def _of_rows(self, method: Callable[..., Array], rows: Any) -> Array:
+        return per_checked_row(method, self.columns, rows)
+
+    def _of_columns(self, method: Callable[..., Array], columns: Any) -> Array:
+        counts, size = as_array("columns", columns), self.rows._schema.width
+        meaning = f"(..., {size}), with each column's counts along the last axis, as in table.T"
+        require_shape("columns", counts, (..., size), meaning)
+        return per_checked_row(method, self.rows, counts)
+
+    def row_distances(self) -> Float[Array, "rows rows"]:
+        """The squared distances between rows. With all the axes, their chi-square distances."""
+        size = len(self.rows.masses)
+        require_room("The distances", (size, size), "Take those you need from row_coordinates().")
+        return _squared_distances(self.rows.coordinates)
+
+    # The loss
+
+    def _products(self, rows: AbstractRows, margin: tables.Margin) -> tables.Products:
+        return rows.sum(tables.products, margin, self.rows.coordinates)
+
+    def _loss(self, rows: AbstractRows) -> Float[Array, ""]:
+        return _loss_of(self._products(rows, rows.sum(tables.margin)))
+
+    def _trainable(self) -> Any:
+        frozen = jax.tree.map(lambda _: False, self)
+        return replace(frozen, rows=replace(frozen.rows, coordinates=True))
+
+    # The exact solution
+
+    def _solve(self, rows: AbstractRows, options: Options) -> Solution[Self]:
+        margin = rows.sum(tables.margin)
+        span, inertias = tables.leading_span(rows, margin, len(self.eigenvalues))
+        return self._on_axes(tables.project(rows, margin, span), margin, span, inertias)
+
+    def _finish(self, rows: AbstractRows) -> Self:
+        """The loss fixes `F` only up to a rotation."""
+        margin = rows.sum(tables.margin)
+        span, inertias = tables.span_of(self._products(rows, margin))
+        return self._on_axes(tables.project(rows, margin, span), margin, span, inertias).model
+
+    @compiled
+    def _on_axes(
+        self, rows: tables.Projection, margin: tables.Margin, span: Array, inertias: Array
+    ) -> Solution[Self]:
+        """The singular vectors of the standardised residuals, over the roots of the masses."""
+        noise = epsilon() * jnp.sqrt(1 + inertias.sum())
+        eigenvalues, left, stretch, right = principal(rows.along, span.shape[1], noise)
+        row_scores = left * inverse_root(rows.masses)[:, None]
+        column_scores = span @ right * inverse_root(margin.masses)[:, None]
+        sign = signs(column_scores)
+        model = replace(
+            self,
+            rows=Points(row_scores @ stretch * sign, row_scores * sign, *rows[1:]),
+            columns=Points(
+                column_scores @ stretch.T * sign, column_scores * sign, margin.masses, inertias
+            ),
+            eigenvalues=eigenvalues,
+        )
+        total = margin.totals.sum()
+        status = data_status(margin.weight[None] * (total != 0), jnp.isfinite(total))
+        return conclude(model, -(eigenvalues**2).sum(), status)
+
+
+@compiled
+def _loss_of(products: tables.Products) -> Float[Array, ""]:
+    return low_rank_loss((products.cross**2).sum(), products.gram)
+
+
+@compiled
+def _squared_distances(points: Float[Array, "points axes"]) -> Float[Array, "points points"]:
+    return jax.lax.map(lambda point: ((points - point) ** 2).sum(1), points)
