@@ -1,18 +1,23 @@
 """Linear classifiers for JAX: Equinox modules with a loss, solved exactly or trained by Optax."""
 
+from ._analysis.tables import cross_coefficients, deviations
 from ._core.geometry import Hyperplane
 from ._core.solution import ConvergenceWarning, Solution, Status
 from ._fitting.moments import Moments
 from ._fitting.solve import solve
 from ._models.bases import RBF, OneHot, Polynomial, RandomFourier
+from ._models.correspondence import CorrespondenceAnalysis
 from ._models.expansion import BasisExpansion
 from ._models.fisher import FisherDiscriminant
 from ._models.glm import GLM
 from ._models.lda import LinearDiscriminantAnalysis
 from ._models.least_squares import LeastSquaresClassifier
 from ._models.logistic import LogisticRegression
+from ._models.multiple_correspondence import QuantificationIII
 from ._models.naive_bayes import BernoulliNaiveBayes, GaussianNaiveBayes
+from ._models.nonlinear import NonlinearDiscriminant
 from ._models.qda import QuadraticDiscriminantAnalysis
+from ._models.quantification import QuantificationII
 
 __all__ = [
     "GLM",
@@ -20,6 +25,7 @@ __all__ = [
     "BasisExpansion",
     "BernoulliNaiveBayes",
     "ConvergenceWarning",
+    "CorrespondenceAnalysis",
     "FisherDiscriminant",
     "GaussianNaiveBayes",
     "Hyperplane",
@@ -27,11 +33,16 @@ __all__ = [
     "LinearDiscriminantAnalysis",
     "LogisticRegression",
     "Moments",
+    "NonlinearDiscriminant",
     "OneHot",
     "Polynomial",
     "QuadraticDiscriminantAnalysis",
+    "QuantificationII",
+    "QuantificationIII",
     "RandomFourier",
     "Solution",
     "Status",
+    "cross_coefficients",
+    "deviations",
     "solve",
 ]
