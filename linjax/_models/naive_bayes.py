@@ -83,7 +83,7 @@ class GaussianNaiveBayes(AbstractGenerativeClassifier):
     def _scores(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
         z = (x[:, None] - self.means) * (self._scales * ~self.constant)
         peaks = self.log_priors + gaussian.relative_log_normaliser(self._scales)
-        return peaks - (z * z).sum(-1) / 2
+        return peaks - gaussian.excess(z, -1) / 2
 
     def _draw(self, key: PRNGKeyArray, y: Int[Array, " rows"]) -> Float[Array, "rows features"]:
         noise = jax.random.normal(key, (len(y), self.means.shape[1]), self.means.dtype)
@@ -126,9 +126,10 @@ class GaussianNaiveBayes(AbstractGenerativeClassifier):
 
 def _variances(sums: Sums, scale: Array, l2: Any) -> Float[Array, "classes features"]:
     """In units of `scale`, and no less than the floor. A class with no rows takes the total's."""
-    within = sums.rescaled(1 / scale) / positive_or_one(sums.counts)[:, None]
-    total = sums.priors @ (within + (sums.centred()[1] / scale) ** 2)
-    variances = jnp.where(sums.counts[:, None] == 0, total, within) + (l2 / scale) / scale
+    inverse = 1 / scale
+    within = sums.rescaled(inverse) / positive_or_one(sums.counts)[:, None]
+    total = sums.priors @ (within + (sums.centred()[1] * inverse) ** 2)
+    variances = jnp.where(sums.counts[:, None] == 0, total, within) + (l2 * inverse) * inverse
     return jnp.maximum(variances, variance_floor() * total)
 
 

@@ -39,7 +39,11 @@ class _Quadratics(NamedTuple):
 
     def _scores(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
         centred = self.support.kept(x - self.center)
-        return self.peaks - gaussian.squared_lengths(centred, self.factors, self.means).T / 2
+
+        def distance(k: Array) -> Float[Array, " rows"]:
+            return gaussian.excess((centred - self.means[k]) @ self.factors[k].T, 1)
+
+        return self.peaks - lax.map(distance, jnp.arange(len(self.peaks))).T / 2
 
     _contrasts = _scores
 
@@ -120,7 +124,7 @@ class QuadraticDiscriminantAnalysis(AbstractGaussianClassifier):
 
 @compiled
 def _mix(counts: Float[Array, " classes"], pooling: Any) -> Float[Array, "classes classes"]:
-    """A class with no rows takes the pooled covariance, and every class at least the floor of it."""
+    """A class with no rows takes the pooled covariance, and every class the floor of it."""
     pooled = jnp.where(counts == 0, 1, 0 if pooling is None else pooling)
     own = diagonal_matrix((1 - pooled) / positive_or_one(counts))
     return own + (pooled[:, None] + variance_floor()) / counts.sum()

@@ -144,19 +144,16 @@ class Precision(eqx.Module):
         return self.support.without_null(inverse.mT / self.scales[..., None, :])
 
 
+def excess(z: Array, axis: int) -> Array:
+    """`|z|^2` less its expected value. The partial sums stay small, and so does their rounding."""
+    return (z * z - 1).sum(axis)
+
+
 def squared_lengths(
-    differences: Float[Array, "rows features"],
-    factors: Float[Array, "groups features features"],
-    origins: Float[Array, "groups features"] | None = None,
+    differences: Float[Array, "rows features"], factors: Float[Array, "groups features features"]
 ) -> Float[Array, "groups rows"]:
-    """`|U (difference - origin)|^2`, a group at a time, so that no array is larger than the rows."""
-
-    def one_group(group: tuple[Array, Array | None]) -> Array:
-        factor, origin = group
-        centred = differences if origin is None else differences - origin
-        return ((factor @ centred.T) ** 2).sum(0)
-
-    return lax.map(one_group, (factors, origins))
+    """`|U difference|^2`, a group at a time, so that no array is larger than the rows."""
+    return lax.map(lambda factor: ((factor @ differences.T) ** 2).sum(0), factors)
 
 
 def scatter_traces(
