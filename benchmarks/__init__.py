@@ -1,0 +1,1 @@
+"""linjax beside its peers. Run `python -m benchmarks --help`."""

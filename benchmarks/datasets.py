@@ -1,0 +1,71 @@
+"""The data that is timed: synthetic sets of any shape, and real ones where they are at hand."""
+
+import gzip
+import os
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+FASHION = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
+REFERENCE = Path(os.environ.get("LINJAX_DATA", Path(__file__).parents[2] / "shared" / "data"))
+
+
+def synthetic(rows, features, classes, *, correlated=False, rare=False, seed=0, dtype=np.float32):
+    """Normal features, with labels drawn from a softmax of scores of standard deviation 1.5.
+
+    `correlated` mixes the columns to condition number 100, after the labels are drawn. `rare`
+    leaves about one row in a thousand to the last class.
+    """
+    rng = np.random.default_rng(seed)
+    X = rng.standard_normal((rows, features), dtype=dtype)
+    weight = rng.standard_normal((features, classes), dtype=dtype) * (1.5 / features**0.5)
+    bias = np.where((np.arange(classes) == classes - 1) & rare, -8.0, 0)
+    y = np.concatenate(
+        [
+            (part @ weight + bias + rng.gumbel(size=(len(part), classes))).argmax(1)
+            for part in np.array_split(X, rows // 10_000 + 1)
+        ]
+    )
+    if correlated:
+        left, right = np.linalg.qr(rng.standard_normal((2, features, features)))[0]
+        X = X @ (left * np.logspace(1, -1, features) @ right).astype(dtype)
+    return X, y
+
+
+def clusters(rows, features, classes, *, spread, seed=0):
+    """Unit normal noise around class means of the given spread, like a model's embeddings."""
+    rng = np.random.default_rng(seed)
+    y = rng.permutation(np.arange(rows) % classes)
+    X = rng.standard_normal((rows, features), dtype=np.float32)
+    X += spread * rng.standard_normal((classes, features), dtype=np.float32)[y]
+    return X, y
+
+
+def fashion_mnist():
+    """Xiao, Rasul and Vollgraf's training set, from Debian's dataset-fashion-mnist."""
+
+    def read(name, offset):
+        return np.frombuffer(gzip.decompress((FASHION / name).read_bytes()), np.uint8, offset=offset)
+
+    images = read("train-images-idx3-ubyte.gz", 16).reshape(-1, 784)
+    return images / np.float32(255), read("train-labels-idx1-ubyte.gz", 8).astype(int)
+
+
+def letter():
+    """Frey and Slate's letter recognition data, unscaled."""
+    table = pd.read_csv(REFERENCE / "letter.csv")
+    labels = table.pop("lettr")
+    return np.ascontiguousarray(table, np.float32), pd.factorize(labels, sort=True)[0]
+
+
+def flights():
+    """New York's flights of 2013, unscaled: was the arrival over 15 minutes late?"""
+    data = np.load(REFERENCE / "flights.npz")
+    return np.ascontiguousarray(data["X"], np.float32), (data["arr_delay"] > 15).astype(int)
+
+
+def nci60():
+    """Ross et al.'s gene expression data: 64 cell lines, 6,830 genes."""
+    data = np.load(REFERENCE / "nci60.npz")
+    return np.ascontiguousarray(data["X"], np.float32), np.unique(data["y"], return_inverse=True)[1]
