@@ -101,18 +101,22 @@ class AbstractClassifier(AbstractModel):
         """The scores up to a constant for each row, where dropping one gains accuracy."""
         return self._scores(x)
 
+    def _predictor(self) -> Any:
+        """What has this model's `_schema`, `_scores` and `_contrasts`, with its preparation done."""
+        return self
+
     def __call__(
         self, x: Float[ArrayLike, "*batch features"], *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "*batch classes"]:
         """The scores. `key` is unused, so that the model fits in `eqx.nn.Sequential`."""
-        return per_row(type(self)._scores, self, x)
+        return per_row(_scores, self._predictor(), x)
 
     def predict(self, X: Float[ArrayLike, "*batch features"]) -> Int[Array, "*batch"]:
         """The class of highest score, with ties going to the larger label.
 
         On NaN scores it raises when called eagerly, and gives -1 when traced.
         """
-        labels = per_row(_predict, self, X, on_device=False)
+        labels = per_row(_predict, self._predictor(), X, on_device=False)
         if not isinstance(labels, jax.core.Tracer) and labels.size and labels.min() < 0:
             _refuse_nan_scores(self, X, np.asarray(labels))
         return jax.device_put(labels) if isinstance(labels, np.ndarray) else labels
@@ -123,6 +127,10 @@ def last_argmax(scores: Float[Array, "rows classes"]) -> Int[Array, " rows"]:
     labels = jnp.arange(scores.shape[-1], dtype=scores.dtype)
     best = jnp.where(scores == scores.max(-1, keepdims=True), labels, -1).max(-1)
     return jnp.where(jnp.isnan(scores).any(-1), -1, best).astype(jnp.int32)
+
+
+def _scores(model: AbstractClassifier, x: Array) -> Array:
+    return model._scores(x)
 
 
 def _predict(model: AbstractClassifier, x: Array) -> Array:
@@ -147,13 +155,13 @@ class AbstractProbabilisticClassifier(AbstractClassifier):
         self, X: Float[ArrayLike, "*batch features"]
     ) -> Float[Array, "*batch classes"]:
         """The logarithm of each class's probability."""
-        return per_row(_log_probabilities, self, X)
+        return per_row(_log_probabilities, self._predictor(), X)
 
     def predict_proba(
         self, X: Float[ArrayLike, "*batch features"]
     ) -> Float[Array, "*batch classes"]:
         """Each class's probability."""
-        return per_row(_probabilities, self, X)
+        return per_row(_probabilities, self._predictor(), X)
 
 
 def _log_probabilities(model: AbstractClassifier, x: Array) -> Array:

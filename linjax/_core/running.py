@@ -15,7 +15,7 @@ from .._numerics.rows import AbstractRows, Block
 from .._numerics.tracing import Boxed, float_dtype, is_eager, precise
 from .faults import refuse_bad_data
 from .inputs import as_array, on_host, require_shape, rows_of
-from .schema import REALS, Schema
+from .schema import Schema
 from .solution import Solution, Status, code
 
 T = TypeVar("T")
@@ -60,8 +60,7 @@ def _readable(array: Any) -> bool:
 
 def _call(block: Block, method: Callable[..., T], model: Boxed[Any]) -> T:
     x, features = block.x.astype(float_dtype()), model.value._schema.features
-    if features != REALS:
-        x = jnp.where(features.contains(x), x, jnp.nan)
+    x = jnp.where(features.contains(x), x, jnp.nan)
     return method(model.value, x, *(() if block.offset is None else (block.offset,)))
 
 

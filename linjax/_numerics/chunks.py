@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from .rows import Block, tile_rows
@@ -12,7 +13,6 @@ from .tracing import float_dtype
 
 # JAX uses a NumPy buffer in place when it starts on such a boundary, and copies it otherwise.
 _ALIGNMENT = 64
-_CHUNK_BYTES = 4 << 20
 _SMALL_CAPACITIES = (256, 2048)
 
 
@@ -63,13 +63,17 @@ class Span(NamedTuple):
     capacity: int
 
 
+def _most_rows(columns: int) -> int:
+    """A chunk's largest capacity: a few megabytes, and more where results are columns^2 large."""
+    entries = (columns - 1).bit_length()
+    rows = max(min(2**20 >> entries, 32768), min(2**23 >> entries, 4096), 16)
+    return rows if jax.default_backend() == "cpu" else max(rows, tile_rows(columns))
+
+
 def spans(data: Block) -> Iterator[Span]:
     """Cover `data` with spans of about equal length, an even number if there are several."""
     size, columns = len(data.x), math.prod(data.x.shape[1:])
-    largest = min(max(_CHUNK_BYTES >> (4 * columns - 1).bit_length(), 2048), 32768)
-    largest = max(largest, tile_rows(columns)) if columns <= 8192 else _SMALL_CAPACITIES[0]
-    if 256 < columns <= 2048:  # Results as large as width^2 are merged once a chunk.
-        largest = max(largest, 4096)
+    largest = _most_rows(columns)
     capacity = min(rows for rows in (*_SMALL_CAPACITIES, largest) if rows >= min(size, largest))
     count = -(-size // capacity)
     if count > 1 or size > 4 * tile_rows(columns):

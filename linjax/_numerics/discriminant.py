@@ -59,10 +59,10 @@ def _axes(sums: Sums, whitening: Whitening, *, count: int) -> Axes:
         axes = (vectors * inverse).T @ weighted
         axes = inverse_factor(axes @ axes.T + diagonal_matrix(1.0 * ~real)) @ axes
     centroids = whitened @ axes.T
-    signs = _signs(centroids)
+    flip = signs(centroids)
     return Axes(
-        whitening.weights(axes * signs[:, None]),
-        centroids * signs,
+        whitening.weights(axes * flip[:, None]),
+        centroids * flip,
         jnp.where(real, values, 0),
         center,
         sums._replace(scatter=None),
@@ -70,7 +70,7 @@ def _axes(sums: Sums, whitening: Whitening, *, count: int) -> Axes:
     )
 
 
-def _signs(centroids: Float[Array, "classes directions"]) -> Float[Array, " directions"]:
+def signs(centroids: Float[Array, "classes directions"]) -> Float[Array, " directions"]:
     """On each axis, the last class that is clearly off centre goes on the positive side."""
     backwards = lax.stop_gradient(centroids[::-1])
     clear = jnp.abs(backwards) > 1e-3 * jnp.abs(backwards).max(0)

@@ -121,7 +121,7 @@ def combine(
     return coefficients @ z
 
 
-def _power_of_two(x: Array) -> Array:
+def power_of_two(x: Array) -> Array:
     """The largest power of two up to `x`, or 0: `x` with its mantissa cleared."""
     mantissa = jnp.finfo(x.dtype).nmant
     bits = lax.bitcast_convert_type(lax.stop_gradient(x), jnp.dtype(f"int{8 * x.itemsize}"))
@@ -155,7 +155,7 @@ def _class_means(
     else:
         products = jnp.concatenate([member, probe]) @ shifted
         totals, size = products[:-1], products[-1]
-    unit = _power_of_two(jnp.maximum(jnp.abs(size), jnp.abs(anchor).max(0)))
+    unit = power_of_two(jnp.maximum(jnp.abs(size), jnp.abs(anchor).max(0)))
     return counts, anchor, totals / positive_or_one(counts)[:, None], unit, shifted
 
 

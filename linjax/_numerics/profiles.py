@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from .cholesky import diagonal, diagonal_matrix, inverse_factor
-from .discriminant import _signs
+from .discriminant import signs
 from .eigen import eigh, gram_eigh
 from .tracing import epsilon, positive_or_one, root
 
@@ -72,11 +72,6 @@ def principal(
     left = turned * inverse_root(squares)
     left = left @ inverse_factor(left.T @ left + diagonal_matrix(1.0 * ~real)).T
     return Principal(squares, left, left.T @ turned, right)
-
-
-def signs(scores: Axes) -> Float[Array, " axes"]:
-    """On each axis, the last point that is clearly off centre goes on the positive side."""
-    return _signs(scores)
 
 
 class Quantified(NamedTuple):

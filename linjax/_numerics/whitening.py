@@ -14,7 +14,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from . import cholesky
 from .cholesky import diagonal, diagonal_matrix, inflation
-from .moments import Sums, gram, own
+from .moments import Sums, gram, own, power_of_two
 from .nullspace import null_projector, shortest
 from .rows import AbstractRows, Block
 from .tracing import compiled, epsilon, is_eager, positive_or_one, root
@@ -132,6 +132,7 @@ def standard_units(sums: Sums, l2: Any) -> tuple[Array, Array, Array]:
     rounding = 4 * epsilon() * jnp.maximum(jnp.abs(center), spread)
     constant = scale <= rounding
     scale = jnp.where(constant, positive_or_one(jnp.abs(center)), scale)
+    scale = power_of_two(scale * 2**0.5)  # Dividing by it is exact, and it has no derivative.
     return scale, (rounding / scale) ** 2, constant
 
 

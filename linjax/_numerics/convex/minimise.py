@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .. import wide
 from ..cholesky import diagonal_matrix
+from ..limits import MAX_ENTRIES
 from ..moments import Sums, target_sums
 from ..rows import AbstractRows, Block
 from ..tracing import compiled, epsilon, is_eager
@@ -91,7 +92,8 @@ def _find(
     tol: Any,
 ) -> _Found:
     basis = center = None
-    if rows.is_wide and l1 is None:  # The optimum lies in the span of the rows.
+    if rows.is_wide and l1 is None and (rows.size or 0) * rows.width <= MAX_ENTRIES // 4:
+        # The optimum lies in the span of the rows.
         block, basis, center, start = _in_row_space(rows.whole(), start)
         rows = rows.like(block)
     outputs, targets = len(start.bias), Partial(type(family).targets, family)
