@@ -8,6 +8,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
@@ -36,8 +37,9 @@ class AbstractBasis(eqx.Module):
 
     @property
     def _schema(self) -> Schema:
-        levels = getattr(self, "levels", None)
-        return Schema(self.in_features, None, REALS if levels is None else Codes(levels))
+        return Schema(
+            self.in_features, None, Codes(self.levels) if isinstance(self, OneHot) else REALS
+        )
 
     @abc.abstractmethod
     def _expand(self, x: Float[Array, "rows features"]) -> Float[Array, "rows expanded"]: ...

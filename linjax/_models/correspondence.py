@@ -62,7 +62,7 @@ class Points(eqx.Module):
         return (self.masses / positive_or_one(self.inertias))[:, None] * self.coordinates**2
 
     def _departures(self, counts: Float[Array, "others points"]) -> Float[Array, "others points"]:
-        """Profiles less the mean profile. Counts at points that had none in the fit are left out."""
+        """Profiles less the mean profile. Counts at points that were empty are left out."""
         counts *= self.masses != 0
         totals = counts.sum(1, keepdims=True)
         return jnp.where(totals == 0, 0, counts / positive_or_one(totals) - self.masses)
@@ -200,7 +200,7 @@ class CorrespondenceAnalysis(AbstractModel):
         return self.columns.contributions
 
     def row_coordinates(self, rows: ArrayLike | None = None) -> Float[Array, "*rows components"]:
-        """The principal coordinates of the fitted rows, or of `rows`: `(..., num_columns)` counts."""
+        """Principal coordinates of the fitted rows, or of `rows`: `(..., num_columns)` counts."""
         return self.rows.coordinates if rows is None else self._of_rows(Points._place, rows)
 
     def column_coordinates(

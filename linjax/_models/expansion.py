@@ -15,6 +15,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from .._core.inputs import as_array, rows_of
 from .._core.model import AbstractClassifier, AbstractModel, Options, replace
+from .._core.running import per_row
 from .._core.schema import Schema
 from .._core.solution import Solution
 from .._numerics.limits import require_room
@@ -75,15 +76,19 @@ class BasisExpansion(AbstractClassifier):
 
     # Scores
 
-    def _through(self, method: str, x: Array) -> Array:
+    def _through(self, method: str, x: Array, offset: Array | None = None) -> Array:
         """The head's `method` of the features of `x`, which are made a block at a time."""
-        return self._expanded(rows_of(Block(x))).map(_of_head, Boxed((self.head, method)))
+        rows = self._expanded(rows_of(Block(x, offset=offset)))
+        return rows.map(_of_head, Boxed((self.head, method)))
 
     def _scores(self, x: Float[Array, "rows ..."]) -> Float[Array, "rows classes"]:
         return self._through("_scores", x)
 
     def _contrasts(self, x: Float[Array, "rows ..."]) -> Float[Array, "rows classes"]:
         return self._through("_contrasts", x)
+
+    def _mean(self, x: Float[Array, "rows ..."], offset: Array | None = None) -> Array:
+        return self._through("_mean", x, offset)
 
     def _forwarded(self, method: str) -> Callable[[ArrayLike], Array]:
         """The head's public `method` as a function of raw rows; `AttributeError` if it has none."""
@@ -94,11 +99,14 @@ class BasisExpansion(AbstractClassifier):
         """The head's scores. `key` is unused, so that the model fits in `eqx.nn.Sequential`."""
         return self._forwarded("__call__")(x)
 
-    def predict(self, X: ArrayLike, **keywords: Any) -> Array:
+    def predict(self, X: ArrayLike, *, offset: ArrayLike | None = None) -> Array:
         """The head's prediction: a class, or a GLM's mean, which takes `offset`."""
-        if hasattr(self, "num_classes"):
-            return on_rows(self, functools.partial(super().predict, **keywords), X)
-        return self.head._mean(self(X), **keywords)
+        if "offset" in self._keywords:
+            mean = functools.partial(per_row, BasisExpansion._mean, self)
+            return on_rows(self, mean, X, **({} if offset is None else {"offset": offset}))
+        if offset is not None:
+            raise TypeError(f"Only a GLM takes an offset, not {type(self.head).__name__}.")
+        return on_rows(self, super().predict, X)
 
     @property
     def predict_proba(self) -> Callable[[ArrayLike], Float[Array, "*batch classes"]]:
@@ -114,6 +122,11 @@ class BasisExpansion(AbstractClassifier):
     def transform(self) -> Callable[[ArrayLike], Float[Array, "*batch components"]]:
         """`transform(X)`, the coordinates on the head's axes, if it has any."""
         return self._forwarded("transform")
+
+    @property
+    def eigenvalues(self) -> Float[Array, " components"]:
+        """The eigenvalues of the head's axes, if it has any."""
+        return self.head.eigenvalues
 
     @property
     def undecided(self) -> Callable[[ArrayLike], Array]:
@@ -185,7 +198,7 @@ def _down_rows(values: Array, like: Array) -> Array:
 
 def _of_head(block: Block, call: Boxed[tuple[Any, str]]) -> Array:
     head, method = call.value
-    return getattr(head, method)(block.x)
+    return getattr(head, method)(block.x, *(() if block.offset is None else (block.offset,)))
 
 
 @functools.cache
@@ -194,8 +207,8 @@ def _caller(method: str) -> Callable[[BasisExpansion, Array], Array]:
     return lambda model, x: model._through(method, x)
 
 
-def on_rows(model: AbstractModel, function: Callable[[Any], Array], X: Any) -> Array:
-    """`function` of the rows of `X`, which may have any number of leading axes.
+def on_rows(model: AbstractModel, function: Callable[..., Array], X: Any, **each: Any) -> Array:
+    """`function` of the rows of `X`, which may have any leading axes, and of a value for `each`.
 
     Only a user's basis knows the shape of its rows, so it is tried on them: the first axis alone
     as the rows, then more axes, then all of `X` as one row.
@@ -204,9 +217,10 @@ def on_rows(model: AbstractModel, function: Callable[[Any], Array], X: Any) -> A
     if isinstance(model, BasisExpansion) and model._schema.width is None and len(x.shape) > 1:
         for axes in (*range(1, len(x.shape)), 0):
             if _takes(model, x.shape[axes:]):
-                values = function(x if axes == 1 else x.reshape(-1, *x.shape[axes:]))
+                each = {name: as_array(name, value).reshape(-1) for name, value in each.items()}
+                values = function(x if axes == 1 else x.reshape(-1, *x.shape[axes:]), **each)
                 return values.reshape(x.shape[:axes] + values.shape[1:])
-    return function(x)
+    return function(x, **each)
 
 
 @jax.jit

@@ -14,6 +14,7 @@ from .._core.model import AbstractModel, Options, replace
 from .._core.schema import Codes, Schema
 from .._core.solution import Solution, conclude, data_status
 from .._numerics import categories
+from .._numerics.categories import Pairs
 from .._numerics.moments import Sums, class_sums
 from .._numerics.profiles import low_rank_loss, quantify, standardised
 from .._numerics.rows import AbstractRows, Block
@@ -84,7 +85,7 @@ class QuantificationIII(AbstractModel):
 
     @property
     def correlation_ratios(self) -> Float[Array, "items components"]:
-        """The share of the cases' variance on each axis that lies between each item's categories."""
+        """The share of each axis's variance that lies between each item's categories."""
         shares = categories.item_sums(self.categories.contributions, self.levels)
         return len(self.levels) * shares * self.eigenvalues
 
@@ -132,7 +133,7 @@ class QuantificationIII(AbstractModel):
         return self._from_pairs(pairs, self.category_coordinates).model
 
     @compiled
-    def _from_pairs(self, pairs: categories.Pairs, span: Array | None) -> Solution[Self]:
+    def _from_pairs(self, pairs: Pairs, span: Array | None) -> Solution[Self]:
         items, count = len(self.levels), len(self.eigenvalues)
         masses, covariance = pairs.shares / items, pairs.covariance / items**2
         eigenvalues, scores, coordinates = quantify(covariance, masses, count, epsilon(), span)

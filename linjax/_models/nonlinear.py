@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import equinox as eqx
 import jax
@@ -23,6 +23,7 @@ from .._core.model import (
 from .._core.running import report, run
 from .._core.schema import UNIT_INTERVAL, Classes, Schema
 from .._core.solution import Solution, Status, conclude, data_status, is_failure, sums_status, worst
+from .._numerics.host import HostRows
 from .._numerics.moments import Sums, class_sums
 from .._numerics.profiles import quantify
 from .._numerics.rows import AbstractRows, Block
@@ -33,13 +34,16 @@ from .correspondence import on_device, require_components
 from .expansion import BasisExpansion, on_rows
 from .least_squares import LeastSquaresClassifier
 
+_OUTPUT_SIZES = ("num_classes", "out_size", "out_features")
+_SAMPLE_ROWS = 64
+
 
 class NonlinearDiscriminant(AbstractClassifier):
     """A classifier, and coordinates in which the classes that it tells apart lie apart.
 
     With `Q` the probabilities of the rows, `C` their covariance and `P` the diagonal matrix of
     their means, the class scores `U` solve `C U = P U diag(eigenvalues)` with `U'PU = I`, and a
-    row's coordinates are `U' Q(x)`. The loss, the keywords and the predictions are the classifier's.
+    row's coordinates are `U' Q(x)`. The loss, keywords and predictions are the classifier's.
 
     Args:
         classifier: A model with `predict_proba`; or least squares, whose outputs stand in for
@@ -95,6 +99,25 @@ class NonlinearDiscriminant(AbstractClassifier):
     @property
     def _keywords(self) -> Mapping[str, Any]:
         return self._model._keywords
+
+    def _read(
+        self, X: Any, y: Any, sample_weight: Any, keywords: Mapping[str, Any]
+    ) -> tuple[AbstractRows, dict[str, Any]]:
+        rows, checked = super()._read(X, y, sample_weight, keywords)
+        self._require_logits(rows)
+        return rows, checked
+
+    def _require_logits(self, rows: AbstractRows) -> None:
+        """Refuse a network that ends in a softmax, which would be applied twice."""
+        if isinstance(self.classifier, AbstractModel) or not isinstance(rows, HostRows):
+            return
+        first = next(block.x[:_SAMPLE_ROWS] for block in rows.batches if len(block.x))
+        outputs = np.asarray(self(first))
+        if (outputs >= 0).all() and np.allclose(outputs.sum(1), 1, 0, 1e-6) and np.ptp(outputs):
+            raise ValueError(
+                "The network gives probabilities, but must give logits. Leave out its softmax, or "
+                "end it with jax.nn.log_softmax."
+            )
 
     # Scores
 
@@ -160,6 +183,7 @@ class NonlinearDiscriminant(AbstractClassifier):
         if y is None and not _labelled_batches(X):
             schema = dataclasses.replace(schema, labels=None)
         rows = read_rows(schema, X, y, sample_weight)
+        self._require_logits(rows)
         return report(run(_calibrate, rows, self), schema, rows).model
 
 
@@ -211,7 +235,7 @@ def _count_classes(classifier: Any, given: int | None) -> int:
                 f"{type(head).__name__} gives no class probabilities. Use a classifier that has "
                 "predict_proba, such as LogisticRegression."
             )
-        found = classifier._schema.labels.count  # pyright: ignore
+        found = cast(AbstractClassifier, classifier).num_classes
         if given not in (None, found):
             raise ValueError(f"num_classes is {given}, but the classifier has {found} classes.")
         return found
@@ -224,15 +248,15 @@ def _count_classes(classifier: Any, given: int | None) -> int:
     raise TypeError("The network doesn't say how many logits it gives: pass num_classes.")
 
 
-_OUTPUT_SIZES = ("num_classes", "out_size", "out_features")
-
-
 class _Logits(AbstractProbabilisticClassifier):
     """A head with no parameters, whose features are the scores. The loss is the cross-entropy."""
 
     num_classes: int = eqx.field(static=True)
 
     _keywords: ClassVar[Mapping[str, Any]] = {}
+
+    def __init__(self, num_classes: int) -> None:
+        self.num_classes = num_classes
 
     @property
     def _schema(self) -> Schema:

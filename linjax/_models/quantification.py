@@ -212,7 +212,7 @@ class QuantificationII(AbstractProbabilisticClassifier):
         return report(run(_calibrate, rows, self), self._schema, rows).model
 
 
-def _calibrate(rows: AbstractRows, model: QuantificationII) -> Solution[QuantificationII]:
+def _calibrate(rows: AbstractRows, model: QuantificationII) -> Solution:
     return model._calibrated(rows, model._counts(rows))
 
 
