@@ -3,8 +3,10 @@
 from ._analysis.tables import cross_coefficients, deviations
 from ._core.geometry import Hyperplane
 from ._core.solution import ConvergenceWarning, Solution, Status
+from ._fitting.descent import TrainState
 from ._fitting.moments import Moments
 from ._fitting.solve import solve
+from ._fitting.train import train
 from ._models.bases import RBF, OneHot, Polynomial, RandomFourier
 from ._models.correspondence import CorrespondenceAnalysis
 from ._models.expansion import BasisExpansion
@@ -16,6 +18,7 @@ from ._models.logistic import LogisticRegression
 from ._models.multiple_correspondence import QuantificationIII
 from ._models.naive_bayes import BernoulliNaiveBayes, GaussianNaiveBayes
 from ._models.nonlinear import NonlinearDiscriminant
+from ._models.perceptron import Perceptron
 from ._models.qda import QuadraticDiscriminantAnalysis
 from ._models.quantification import QuantificationII
 
@@ -35,6 +38,7 @@ __all__ = [
     "Moments",
     "NonlinearDiscriminant",
     "OneHot",
+    "Perceptron",
     "Polynomial",
     "QuadraticDiscriminantAnalysis",
     "QuantificationII",
@@ -42,7 +46,9 @@ __all__ = [
     "RandomFourier",
     "Solution",
     "Status",
+    "TrainState",
     "cross_coefficients",
     "deviations",
     "solve",
+    "train",
 ]
