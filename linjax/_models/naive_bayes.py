@@ -199,7 +199,7 @@ class BernoulliNaiveBayes(AbstractLinearClassifier, AbstractGenerativeClassifier
         # Measured from the likeliest class, the terms are small and none cancels another.
         logs = jax.nn.log_sigmoid(jnp.stack([self.logits, -self.logits]))
         on, off = logs - lax.stop_gradient(logs.max(1, keepdims=True))
-        return x @ on.T + (1 - x) @ off.T + self.log_priors
+        return (on @ x.T + off @ (1 - x).T).T + self.log_priors
 
     def _draw(self, key: PRNGKeyArray, y: Int[Array, " rows"]) -> Float[Array, "rows features"]:
         return jax.random.bernoulli(key, self.means[y]).astype(self.logits.dtype)

@@ -27,7 +27,6 @@ from .gaussian import AbstractGaussianClassifier, initial_precision
 class _Quadratics(NamedTuple):
     """What QDA predicts with."""
 
-    center: Float[Array, " features"]
     support: gaussian.Support
     means: Float[Array, "classes features"]
     factors: Float[Array, "classes features features"]
@@ -35,13 +34,13 @@ class _Quadratics(NamedTuple):
 
     @property
     def _schema(self) -> Schema:
-        return Schema(len(self.center), Classes(len(self.peaks)))
+        return Schema(self.means.shape[1], Classes(len(self.peaks)))
 
     def _scores(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
-        centred = self.support.kept(x - self.center)
+        kept = self.support.kept(x)
 
         def distance(k: Array) -> Float[Array, " rows"]:
-            return gaussian.excess((centred - self.means[k]) @ self.factors[k].T, 1)
+            return gaussian.excess((kept - self.means[k]) @ self.factors[k].T, 1)
 
         return self.peaks - lax.map(distance, jnp.arange(len(self.peaks))).T / 2
 
@@ -90,10 +89,9 @@ class QuadraticDiscriminantAnalysis(AbstractGaussianClassifier):
 
     @compiled
     def _predictor(self) -> _Quadratics:
-        precision, center = self.precision, self.means.mean(0)
-        means = precision.support.kept(self.means - center)
+        precision, support = self.precision, self.precision.support
         peaks = self.log_priors + gaussian.relative_log_normaliser(precision.scales)
-        return _Quadratics(center, precision.support, means, precision.factor, peaks)
+        return _Quadratics(support, support.kept(self.means), precision.factor, peaks)
 
     def _scores(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
         return self._predictor()._scores(x)

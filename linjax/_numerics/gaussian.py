@@ -66,7 +66,7 @@ class Support(NamedTuple):
     dropped: Float[Array, "features features"]
 
     def kept(self, differences: Vectors) -> Vectors:
-        """Differences of rows, moved into the support."""
+        """A projection, after which differences of rows lie in the support."""
         return differences - ((differences / self.unit) @ self.dropped.T) * self.unit
 
     def kept_weights(self, weights: Vectors) -> Vectors:
@@ -101,12 +101,12 @@ class Precision(eqx.Module):
     def fitted(self, whitening: Whitening) -> "Precision":
         """The precision of the covariances that `whitening` whitens."""
         scale, null, keep = whitening.scale, whitening.null, whitening.keep
-        factor = whitening.factor.reshape(self.shear.shape)
-        scales = diagonal(factor)
+        factor = whitening.factor.reshape(self.shear.shape) / scale
+        raw_scales = unconstrained(diagonal(factor))
         dropped = jnp.eye(len(keep), dtype=keep.dtype) - keep
         return Precision(
-            unconstrained(scales / scale),
-            jnp.tril(factor / scales[..., None, :], -1),
+            raw_scales,
+            jnp.tril(factor / positive(raw_scales)[..., None, :], -1),
             Support(jnp.where(null.any(), scale, 1), null, dropped),
         )
 

@@ -1,0 +1,273 @@
+"""The hat matrix, leave-one-out scores, and the directions that separate two classes."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from data import blobs, mixing
+from numpy.testing import assert_allclose
+from scipy import optimize, stats
+
+import linjax as lj
+
+X, Y = blobs(8, 4, 3)
+WIDE, WIDE_Y = blobs(4, 30, 3)
+LEAST_SQUARES, LDA = lj.LeastSquaresClassifier, lj.LinearDiscriminantAnalysis
+
+
+def hat(x):
+    design = np.c_[np.ones(len(x)), x]
+    return design @ np.linalg.pinv(design)
+
+
+def refits(model, x, y, l2):
+    def score(i):
+        others = np.arange(len(x)) != i
+        return lj.solve(model, x[others], y[others], l2=l2).model(x[i])
+
+    return np.array([score(i) for i in range(len(x))])
+
+
+def test_hat_matrix_is_the_projection_that_gives_the_fitted_values():
+    matrix = np.asarray(lj.hat_matrix(X))
+    assert_allclose(matrix, hat(X), atol=1e-6)
+    assert_allclose(matrix, matrix.T, atol=1e-7)
+    assert_allclose(matrix @ matrix, matrix, atol=1e-6)
+    assert np.trace(matrix) == pytest.approx(5, abs=1e-5)
+    assert_allclose(matrix @ np.eye(3)[Y], lj.solve(LEAST_SQUARES(4, 3), X, Y).model(X), atol=5e-6)
+
+
+@pytest.mark.parametrize(
+    ("x", "same_span", "tolerance"),
+    [
+        (X, X, 1e-6),
+        (X * [1e-20, 1, 1e10, 1e20], X, 1e-6),
+        (X + 1e3, X, 1e-3),
+        (X @ mixing(4, 1e4), X, 1e-3),
+        (np.c_[X[:, :2], X[:, 0], np.ones(24)], X[:, :2], 1e-6),
+        (WIDE, WIDE, 5e-6),
+    ],
+    ids=["plain", "units", "offset", "ill-conditioned", "collinear", "wide"],
+)
+def test_leverage_is_the_hat_diagonal_of_the_span(x, same_span, tolerance):
+    assert_allclose(lj.leverage(x), np.diag(hat(same_span)), atol=tolerance)
+
+
+def test_leverage_works_where_the_hat_matrix_is_refused():
+    x = np.random.default_rng(0).standard_normal((20_001, 4))
+    with pytest.raises(ValueError, match=r"20,001 x 20,001.*leverage"):
+        lj.hat_matrix(x)
+    assert np.asarray(lj.leverage(x), float).sum() == pytest.approx(5, rel=1e-5)
+
+
+def test_traced_hat_matrix_is_nan_for_bad_data_alone():
+    good, bad = jax.vmap(lj.hat_matrix)(np.stack([X, np.where(X > 3, np.nan, X)]))
+    assert_allclose(good, hat(X), atol=1e-6)
+    assert np.isnan(bad).all()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lj.leverage,
+        lj.hat_matrix,
+        lambda x: lj.leave_one_out(LEAST_SQUARES(4, 3), x, Y),
+        lambda x: lj.leave_one_out(LDA(4, 3), x, Y),
+        lambda x: lj.mean_difference(x, Y == 0),
+    ],
+)
+def test_a_nan_is_named(call):
+    x = X.copy()
+    x[5, 2] = np.nan
+    with pytest.raises(ValueError, match="row 5, column 2"):
+        call(x)
+
+
+def test_held_out_residual_is_the_residual_over_one_less_leverage():
+    t = np.eye(3)[Y]
+    expected = t - (t - hat(X) @ t) / (1 - np.diag(hat(X)))[:, None]
+    assert_allclose(lj.leave_one_out(LEAST_SQUARES(4, 3), X, Y), expected, atol=5e-6)
+
+
+LONE_DUMMY = np.c_[X[:, :3], np.arange(24) == 3]
+OUTLIER = X + 1e3 * np.outer(np.arange(24) == 3, [1, 0, 0, 0])
+
+
+@pytest.mark.parametrize("family", [LEAST_SQUARES, LDA])
+@pytest.mark.parametrize(
+    ("x", "y", "l2"),
+    [
+        (X, Y, 0.0),
+        (X, Y, 0.3),
+        (X, np.minimum(Y, 1), 0.3),
+        (X, np.where(np.arange(24) == 23, 2, Y % 2), 0.0),
+        (np.c_[X[:, :3], X[:, 0]], Y, 0.0),
+        (LONE_DUMMY, Y, 0.0),
+        (LONE_DUMMY, Y, 1e-3),
+        (OUTLIER, Y, 0.0),
+        (WIDE, WIDE_Y, 0.5),
+    ],
+    ids=["plain", "l2", "absent", "one-row", "repeat", "dummy", "dummy-l2", "outlier", "wide"],
+)
+def test_leave_one_out_equals_refits(family, x, y, l2):
+    model = family(x.shape[1], 3)
+    scores = lj.leave_one_out(model, x, y, l2=l2)
+    assert_allclose(scores, refits(model, x, y, l2), rtol=5e-5, atol=5e-5)
+
+
+@pytest.mark.parametrize("x", [WIDE, WIDE[[0, *range(11)]]], ids=["distinct", "repeated-row"])
+def test_unpenalised_wide_leave_one_out_equals_shortest_refits(x):
+    model = LEAST_SQUARES(30, 3)
+    assert_allclose(lj.leave_one_out(model, x, WIDE_Y), refits(model, x, WIDE_Y, 0.0), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "model", [LEAST_SQUARES(4, 2), LEAST_SQUARES(4, 2, targets="fisher"), LDA(4, 2)]
+)
+def test_two_class_leave_one_out_equals_refits(model):
+    scores = lj.leave_one_out(model, X, Y == 0, l2=0.1)
+    assert_allclose(scores, refits(model, X, Y == 0, 0.1), atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("family", "x", "y"), [(LEAST_SQUARES, WIDE, WIDE_Y), (LDA, LONE_DUMMY, Y)], ids=["dual", "LDA"]
+)
+def test_leave_one_out_is_differentiable_in_the_penalty(x64, family, x, y):
+    def scores(l2):
+        return lj.leave_one_out(family(x.shape[1], 3), x, y, l2=l2)
+
+    l2, step = (1e-2, 1e-6) if family is LEAST_SQUARES else (1e-6, 1e-10)
+    value, slope = jax.jit(lambda l2: jax.jvp(scores, (l2,), (1.0,)))(l2)
+    assert_allclose(value, scores(l2), rtol=1e-9, atol=1e-9)
+    assert_allclose(slope, (scores(l2 + step) - scores(l2 - step)) / (2 * step), 1e-5, 1e-4)
+
+
+def test_leave_one_out_points_other_models_to_cross_validate():
+    with pytest.raises(TypeError, match=r"GaussianNaiveBayes.*cross_validate"):
+        lj.leave_one_out(lj.GaussianNaiveBayes(4, 3), X, Y)
+
+
+# Two classes of unequal size and shape.
+LABELS = np.repeat([0, 1], [70, 30])
+PAIR = np.random.default_rng(1).standard_normal((100, 4))
+PAIR[70:] = PAIR[70:] @ (3 * mixing(4, 10)) + [2, 1, 0, -1]
+GAP = PAIR[70:].mean(0) - PAIR[:70].mean(0)
+S1, S2 = np.cov(PAIR[70:].T, bias=True), np.cov(PAIR[:70].T, bias=True)
+
+
+def unit(vector):
+    return np.ravel(vector) / np.linalg.norm(vector)
+
+
+def score_moments(weight, bias):
+    f = PAIR @ np.ravel(weight) + bias
+    return f[70:].mean(), f[70:].var(), f[:70].mean(), f[:70].var()
+
+
+def unweighted(m1, v1, m2, v2):
+    return (m1 - m2) ** 2 / (v1 + v2)
+
+
+def variance_ratio(m1, v1, m2, v2):
+    mean = 0.3 * m1 + 0.7 * m2
+    return (0.3 * (m1 - mean) ** 2 + 0.7 * (m2 - mean) ** 2) / (0.3 * v1 + 0.7 * v2)
+
+
+def margin(m1, v1, m2, v2):
+    return (m1 - m2) / (v1**0.5 + v2**0.5)
+
+
+def gaussian_error(m1, v1, m2, v2, cdf=jax.scipy.stats.norm.cdf):
+    return 0.3 * cdf(-m1 / v1**0.5) + 0.7 * cdf(m2 / v2**0.5)
+
+
+def squared_error(m1, v1, m2, v2):
+    return 0.3 * ((m1 - 1) ** 2 + v1) + 0.7 * ((m2 + 1) ** 2 + v2)
+
+
+def test_mean_difference_parts_the_means_most_but_ignores_the_spread():
+    direction = np.asarray(lj.mean_difference(PAIR, LABELS))
+    assert_allclose(direction, unit(GAP), atol=1e-6)
+    fisher = unit(np.linalg.solve(0.3 * S1 + 0.7 * S2, GAP))
+    assert direction @ GAP > fisher @ GAP
+    assert variance_ratio(*score_moments(direction, 0)) < variance_ratio(*score_moments(fisher, 0))
+
+
+def test_equal_means_give_no_direction():
+    with pytest.raises(ValueError, match="same mean"):
+        lj.mean_difference(np.r_[np.eye(4), np.eye(4)], np.repeat([0, 1], 4))
+
+
+def test_a_criterion_that_ignores_class_sizes_mixes_the_covariances_equally():
+    solution = lj.discriminant_analysis(unweighted, PAIR, LABELS, l2=0.2)
+    assert solution.model.share == pytest.approx(0.5)
+    expected = np.linalg.solve((S1 + S2) / 2 + 0.2 * np.eye(4), GAP)
+    assert_allclose(unit(solution.model.weight), unit(expected), atol=1e-6)
+    assert solution.loss == pytest.approx(solution.model.loss(PAIR, LABELS, l2=0.2), rel=1e-5)
+
+
+def test_the_variance_ratio_mixes_by_the_priors_and_is_lda():
+    solution = lj.discriminant_analysis(variance_ratio, PAIR, LABELS)
+    model, lda = solution.model, lj.solve(LDA(4, 2), PAIR, LABELS).model
+    assert model.share == pytest.approx(0.3)
+    length = np.linalg.norm(lda.weight) / np.linalg.norm(model.weight)
+    assert_allclose(model(PAIR) * length, lda(PAIR), atol=2e-5)
+    w = np.ravel(model.weight)
+    fisher_ratio = (w @ GAP) ** 2 / (w @ (30 * S1 + 70 * S2) @ w)
+    assert -solution.loss == pytest.approx(30 * 70 / 100 * fisher_ratio, rel=1e-5)
+
+
+def test_the_variance_ratio_has_the_textbook_partial_derivatives():
+    m, v, p = np.array([1.5, -0.5]), np.array([2.0, 0.7]), np.array([0.3, 0.7])
+    between, within = p @ (m - p @ m) ** 2, p @ v
+    slopes = np.array(jax.jit(jax.grad(variance_ratio, (0, 2, 1, 3)))(m[0], v[0], m[1], v[1]))
+    assert_allclose(slopes, np.r_[2 * p * (m - p @ m) / within, -p * between / within**2], 1e-5)
+
+
+def test_a_share_that_depends_on_the_weight_is_a_fixed_point():
+    solution = lj.discriminant_analysis(margin, PAIR, LABELS)
+    model = solution.model
+    _, v1, _, v2 = score_moments(model.weight, 0)
+    share = v1**-0.5 / (v1**-0.5 + v2**-0.5)
+    assert model.share == pytest.approx(share, abs=1e-5)
+    expected = np.linalg.solve(share * S1 + (1 - share) * S2, GAP)
+    assert_allclose(unit(model.weight), unit(expected), atol=1e-5)
+    best = optimize.minimize(lambda w: -margin(*score_moments(w, 0)), GAP)
+    assert solution.loss == pytest.approx(best.fun, rel=1e-5)
+
+
+def test_a_criterion_of_the_threshold_sets_it():
+    model = lj.discriminant_analysis(gaussian_error, PAIR, LABELS).model
+    best = optimize.minimize(
+        lambda p: gaussian_error(*score_moments(p[1:], p[0]), stats.norm.cdf),
+        np.r_[-3, GAP],
+        tol=1e-12,
+    )
+    assert_allclose(unit(np.r_[model.bias, model.weight[0]]), unit(best.x), atol=1e-5)
+
+
+def test_a_criterion_of_the_length_sets_it():
+    model = lj.discriminant_analysis(squared_error, PAIR, LABELS).model
+    expected = np.linalg.lstsq(np.c_[np.ones(100), PAIR], 2 * LABELS - 1)[0]
+    assert_allclose(np.r_[model.bias, model.weight[0]], expected, atol=1e-5)
+
+
+def test_a_fixed_point_out_of_steps_warns():
+    with pytest.warns(lj.ConvergenceWarning, match="max_steps"):
+        lj.discriminant_analysis(gaussian_error, PAIR, LABELS, max_steps=1)
+
+
+def test_a_criterion_that_ignores_the_variances_is_refused():
+    with pytest.raises(ValueError, match=r"h_v1 \+ h_v2"):
+        lj.discriminant_analysis(lambda m1, v1, m2, v2: m1 - m2, PAIR, LABELS)
+
+
+def test_the_fixed_point_is_differentiable(x64):
+    direction = np.random.default_rng(2).standard_normal(PAIR.shape)
+
+    def total(t):
+        model = lj.discriminant_analysis(gaussian_error, PAIR + t * direction, LABELS).model
+        return jnp.sin(model.weight).sum() + model.bias[0] + model.share
+
+    both = jax.jit(jax.value_and_grad(total))
+    assert both(0.0)[1] == pytest.approx((both(1e-5)[0] - both(-1e-5)[0]) / 2e-5, rel=1e-6)
