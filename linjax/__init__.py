@@ -1,5 +1,8 @@
 """Linear classifiers for JAX: Equinox modules with a loss, solved exactly or trained by Optax."""
 
+from ._analysis.directions import discriminant_analysis, mean_difference
+from ._analysis.leave_one_out import leave_one_out
+from ._analysis.leverage import hat_matrix, leverage
 from ._analysis.tables import cross_coefficients, deviations
 from ._core.geometry import Hyperplane
 from ._core.solution import ConvergenceWarning, Solution, Status
@@ -49,6 +52,11 @@ __all__ = [
     "TrainState",
     "cross_coefficients",
     "deviations",
+    "discriminant_analysis",
+    "hat_matrix",
+    "leave_one_out",
+    "leverage",
+    "mean_difference",
     "solve",
     "train",
 ]
