@@ -14,7 +14,7 @@ from .._core.model import AbstractLinearClassifier, Options, replace
 from .._core.schema import Classes, Schema
 from .._core.solution import Solution, Status, conclude, first_of, is_failure
 from .._numerics.rows import AbstractRows, Block
-from .._numerics.sequence import folding, row_by_row
+from .._numerics.sequence import folding, products, row_by_row
 from .._numerics.sharded import ShardedRows
 from .._numerics.tracing import compiled, float_dtype, is_eager, positive_or_one, select
 from . import linear
@@ -22,6 +22,7 @@ from .tally import Tally, tally
 
 # By default there are enough epochs to visit this many rows, within these bounds.
 _VISITS, _FEWEST_EPOCHS, _MOST_EPOCHS = 2_000_000, 10, 1000
+_NARROW = 128
 
 
 class Perceptron(AbstractLinearClassifier):
@@ -90,14 +91,17 @@ class Perceptron(AbstractLinearClassifier):
         start = self
         if not is_eager():
             rows, start = _without_derivative((rows, self))
-        found, epoch = tally(rows, self._schema), folding(rows, _through, shuffle=self.shuffle)
+        found = tally(rows.then(_without_features), self._schema)
+        epoch = folding(rows, _through, shuffle=self.shuffle)
         run = rows.loop(
             lambda run: run.more,
             lambda run: run.after(epoch(run.learner)),
             _begin(start, found, options.max_steps),
         )
         model = start._learnt(run.learner)
-        return _concluded(model, model._loss(rows), found, run)
+        loss = model._loss(rows)
+        found = rows.when(_is_spoilt(loss), lambda: tally(rows, self._schema), found)
+        return _concluded(model, loss, found, run)
 
     @compiled
     def _learnt(self, learner: "_Learner") -> Self:
@@ -120,7 +124,8 @@ def _criterion(scores: Float[Array, "outputs rows"], block: Block) -> Float[Arra
         own, rival = labels == block.y, labels == _rival(scores, block.y)
         margin = (jnp.where(own, scores, 0) - jnp.where(rival, scores, 0)).sum(0)
     # Unlike `relu` and `maximum`, this has slope -1 at a margin of 0, where every row starts.
-    return jnp.where(margin > 0, 0, -margin)
+    # The product makes an infinite margin NaN.
+    return jnp.where(margin > 0, 0 * margin, -margin)
 
 
 # The classical rule
@@ -131,14 +136,7 @@ class _Linear(NamedTuple):
     bias: Float[Array, " outputs"]
 
     def scores(self, x: Float[Array, " features"]) -> Float[Array, " outputs"]:
-        if len(self.bias) > 1:
-            return self.weight @ x + self.bias
-        # XLA makes a slow tree of a plain sum, but one vectorised loop of a pair of sums.
-        pair = (self.weight[0] * x, x)
-        return (
-            lax.reduce(pair, (0.0, 0.0), lambda a, b: (a[0] + b[0], a[1] + b[1]), (0,))[0]
-            + self.bias
-        )
+        return products(self.weight, x) + self.bias
 
     def plus(self, k: Any, size: Array, x: Float[Array, " features"]) -> "_Linear":
         """Add `size` times a row, with its constant 1, to output `k`."""
@@ -179,8 +177,18 @@ def _correct(state: _Block, row: Block) -> _Block:
         rival = _rival(scores, row.y)
         margin, changes = scores[row.y] - scores[rival], [(row.y, 1), (rival, -1)]
     size = jnp.where(margin > 0, 0, row.weight)
-    for k, sign in changes:
-        now, lag = now.plus(k, sign * size, row.x), lag.plus(k, sign * size * state.visits, row.x)
+
+    def update(pair: tuple[_Linear, _Linear]) -> tuple[_Linear, _Linear]:
+        now, lag = pair
+        for k, sign in changes:
+            now = now.plus(k, sign * size, row.x)
+            lag = lag.plus(k, sign * size * state.visits, row.x)
+        return now, lag
+
+    if len(row.x) <= _NARROW:  # Adding zeros is then quicker than a branch.
+        now, lag = update((now, lag))
+    else:
+        now, lag = lax.fori_loop(0, (size != 0).astype(int), lambda _, s: update(s), (now, lag))
     return _Block(now, lag, state.visits + row.weight, state.erred | (size != 0))
 
 
@@ -206,7 +214,7 @@ class _Run(NamedTuple):
     @compiled
     def after(self, learner: _Learner) -> "_Run":
         """The run after one more epoch."""
-        more = learner.erred & (self.epochs + 1 < self.limit)
+        more = learner.erred & (self.epochs + 1 < self.limit) & jnp.isfinite(learner.now.weight).all()
         learner = learner._replace(erred=learner.erred & ~more)
         return _Run(learner, self.epochs + 1, self.limit, more)
 
@@ -218,6 +226,16 @@ def _begin(model: Perceptron, found: Tally, limit: Any) -> _Run:
     start = _Linear(model.weight.astype(float_dtype()), model.bias.astype(float_dtype()))
     learner = _Learner(start, start, jnp.zeros((), float_dtype()), jnp.array(False))
     return _Run(learner, jnp.int32(0), jnp.int32(limit), ~is_failure(found.status()))
+
+
+def _without_features(block: Block) -> Block:
+    """The features need no pass of their own to be checked: a bad one spoils the loss."""
+    return block._replace(x=block.x[:, :0])
+
+
+@compiled
+def _is_spoilt(loss: Array) -> Bool[Array, ""]:
+    return ~jnp.isfinite(loss)
 
 
 @compiled

@@ -21,7 +21,7 @@ from . import chunks
 from .chunks import Chunk
 from .device import DeviceRows
 from .host import HostRows, _capacity, _tile
-from .rows import AbstractRows, Block, Stage, run_stages, tile_rows
+from .rows import AbstractRows, Block, Stage, add, run_stages
 from .shuffle import shuffled
 from .tracing import float_dtype, precise
 
@@ -31,8 +31,7 @@ Fold = Callable[[T], T]
 _SEED = np.uint32(1957)
 # Weights that add up to more visits than both of these are spread over fewer, heavier visits.
 _VISITS, _VISITS_PER_ROW = 2**20, 16
-# With a state of more entries, a row's arithmetic outweighs the cost of starting it.
-_SMALL_STATE = 1 << 15
+_TILE_ENTRIES = 1 << 16
 _ORDER_LENGTHS = (2048, 32768)
 
 
@@ -53,7 +52,7 @@ def row_by_row(step: Callable[[T, Block], T], state: T, block: Block) -> T:
     def loop(state: T, block: Block) -> T:
         return lax.scan(lambda state, row: (step(state, row), None), state, block)[0]
 
-    if jax.default_backend() != "cpu" or sum(a.size for a in jax.tree.leaves(state)) > _SMALL_STATE:
+    if jax.default_backend() != "cpu":
         return loop(state, block)
 
     # XLA starts a kernel for each operation on each row, unless it is told to make the loop one.
@@ -63,6 +62,19 @@ def row_by_row(step: Callable[[T, Block], T], state: T, block: Block) -> T:
         return set_xla_metadata(result, xla_cpu_small_call="true", inlineable="false")
 
     return kernel(state, block)
+
+
+def products(
+    weight: Float[Array, "outputs features"], x: Float[Array, " features"]
+) -> Float[Array, " outputs"]:
+    """`weight @ x`, for use in `row_by_row`.
+
+    XLA hands a plain product or sum to a library, which can't be called from within one kernel, or
+    makes a slow tree of it. Two sums at once stay one vectorised loop, so add a second, of zeros.
+    """
+    terms, zero = weight * x, np.zeros((), x.dtype)
+    total, nothing = lax.reduce((terms, terms * 0), (zero, zero), add, (1,))
+    return total + nothing
 
 
 def _visits(weight: Float[Array, " rows"]) -> tuple[Int[Array, " rows"], Float[Array, " rows"]]:
@@ -75,7 +87,8 @@ def _visits(weight: Float[Array, " rows"]) -> tuple[Int[Array, " rows"], Float[A
 
 
 def _length(width: int) -> int:
-    return tile_rows(width) * (4 if width <= 64 else 1)
+    """The rows in a block: a power of two, and few enough to stay in a core's own cache."""
+    return min(max(_TILE_ENTRIES >> width.bit_length(), 8), 4096)
 
 
 def _on_device(rows: DeviceRows, step: Callable[[T, Block], T], shuffle: bool) -> Fold[T]:
