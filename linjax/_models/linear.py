@@ -12,6 +12,7 @@ from .._core.model import Options, replace, require_count
 from .._core.solution import Model, Solution, Status, conclude, first_of, sums_status
 from .._numerics.convex.minimise import Minimum, minimise
 from .._numerics.convex.problem import AbstractFamily, Linear
+from .._numerics.moments import project
 from .._numerics.penalty import penalty
 from .._numerics.rows import AbstractRows, Block, as_pytree
 from .._numerics.tracing import attach, compiled, float_dtype, is_eager
@@ -50,7 +51,7 @@ def mean_loss(
 
 
 def _total_loss(block: Block, row_loss: RowLoss, weight: Array, bias: Array) -> tuple[Array, Array]:
-    scores = weight @ block.x.T + bias[:, None]
+    scores = project(weight, block.x) + bias[:, None]
     # A deleted row may overflow on its own, and 0 times infinity is NaN.
     losses = row_loss(jnp.where(block.weight == 0, 0, scores), block)
     return (losses * block.weight).sum(), block.weight.sum()

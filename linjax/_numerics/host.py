@@ -22,10 +22,11 @@ from . import chunks
 from .chunks import Chunk, Span
 from .device import COARSE_ROWS, DeviceRows, masked, merge_range, visit, window
 from .rows import AbstractRows, Block, Stage, add, as_pytree, bucket, tile_rows
-from .tracing import compiled, float_dtype, precise
+from .tracing import compiled, float_dtype, jitted
 
 T = TypeVar("T")
 
+_SMALL_CHUNK = 2**17
 _WORKERS = min(os.cpu_count() or 1, 8)
 _POOL = ThreadPoolExecutor(_WORKERS, thread_name_prefix="linjax")
 
@@ -42,9 +43,9 @@ def _capacity(chunk: Chunk, shape: tuple[int, ...]) -> int:
     return 1 << ((len(chunk.data.x) // math.prod(shape)).bit_length() - 1)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-@precise
-def _reduce_chunk(merge: Callable[[T, T], T], tile: int, shape: Any, work: Any, chunk: Chunk) -> T:
+def _reduce_chunk(
+    work: Any, chunk: Chunk, *, merge: Callable[[T, T], T], tile: int, shape: Any
+) -> T:
     function, stages, args = work
     capacity = _capacity(chunk, shape)
     tile = min(tile, capacity)
@@ -57,8 +58,7 @@ def _reduce_chunk(merge: Callable[[T, T], T], tile: int, shape: Any, work: Any, 
     return merge_range(part, merge, np.int32(0), -(-chunk.live // tile))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _map_chunk(tile: int, shape: Any, work: Any, chunk: Chunk) -> Any:
+def _map_chunk(work: Any, chunk: Chunk, *, tile: int, shape: Any) -> Any:
     function, stages, args = work
     capacity = _capacity(chunk, shape)
     tile = min(tile, capacity)
@@ -76,6 +76,11 @@ def _map_chunk(tile: int, shape: Any, work: Any, chunk: Chunk) -> Any:
     shapes = jax.eval_shape(part, np.int32(0))
     empty = jax.tree.map(lambda s: lax.empty((capacity, *s.shape[1:]), s.dtype), shapes)
     return lax.fori_loop(np.int32(0), -(-chunk.live // tile), write, empty)
+
+
+def _on_chunk(kernel: Callable[..., T], work: Any, chunk: Chunk, **static: Any) -> T:
+    small = len(chunk.data.x) <= _SMALL_CHUNK
+    return jitted(kernel, tuple(static), quickly=small)(work, chunk, **static)
 
 
 @compiled
@@ -184,7 +189,11 @@ class HostRows(AbstractRows):
     ) -> T:
         tile = max(tile_rows(self.width), COARSE_ROWS if coarse else 0)
         work = (as_pytree(function), self.stages, args)
-        parts = self._each_chunk(functools.partial(_reduce_chunk, merge, tile, self.shape, work))
+        parts = self._each_chunk(
+            lambda chunk: _on_chunk(
+                _reduce_chunk, work, chunk, merge=merge, tile=tile, shape=self.shape
+            )
+        )
         if merge is add:
             return _pairwise(parts, _add_on_host)
         return _pairwise(parts, functools.partial(_merged, merge=merge))
@@ -193,8 +202,10 @@ class HostRows(AbstractRows):
         work = (as_pytree(function), self.stages, args)
 
         def run(chunk: Chunk) -> Any:
-            values, live = _map_chunk(tile_rows(self.width), self.shape, work, chunk), chunk.live
-            return jax.tree.map(lambda a: np.asarray(a)[: int(live)], values)
+            values = _on_chunk(
+                _map_chunk, work, chunk, tile=tile_rows(self.width), shape=self.shape
+            )
+            return jax.tree.map(lambda a: np.asarray(a)[: int(chunk.live)], values)
 
         def concatenate(*parts: np.ndarray) -> np.ndarray:
             shape = (sum(map(len, parts)), *parts[0].shape[1:])

@@ -121,6 +121,13 @@ def combine(
     return coefficients @ z
 
 
+def project(
+    weight: Float[Array, "outputs features"], z: Float[Array, "rows features"]
+) -> Float[Array, "outputs rows"]:
+    """`weight @ z.T`, which for a single output XLA would compute from a transposed copy."""
+    return (z @ weight[0])[None] if len(weight) == 1 else weight @ z.T
+
+
 def power_of_two(x: Array) -> Array:
     """The largest power of two up to `x`, or 0: `x` with its mantissa cleared."""
     mantissa = jnp.finfo(x.dtype).nmant

@@ -14,9 +14,6 @@ from jax.custom_derivatives import SymbolicZero
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# Below this many entries an unoptimised kernel runs as fast as it is dispatched.
-_TINY = 4096
-
 
 def is_eager() -> bool:
     """Whether we are outside every JAX transformation, so that arrays have values."""
@@ -47,25 +44,29 @@ def precise(function: Callable[P, T]) -> Callable[P, T]:
     return wrapped
 
 
+@functools.cache
+def jitted(
+    function: Callable[..., T], static: tuple[str, ...], *, quickly: bool
+) -> Callable[..., T]:
+    """`function` for a call from Python, compiled `quickly` if that takes longer than running it."""
+    options: dict[str, Any] = {"xla_backend_optimization_level": 1}
+    if jax.__version_info__ < (0, 11):  # These have a code generator that is 3 times as quick.
+        options |= {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 2}
+    return jax.jit(
+        precise(function), static_argnames=static, compiler_options=options if quickly else None
+    )
+
+
 def compiled(function: Callable[P, T]) -> Callable[P, T]:
     """Make one step of a fit a single dispatch when eager, and plain code when traced.
 
-    Arguments are pytrees of arrays; keyword arguments are static. Steps work on parameter-sized
-    arrays, where compiling takes longer than running, so they ask for little optimisation.
+    Arguments are pytrees of parameter-sized arrays; keyword arguments are static.
     """
-    function = precise(function)
-
-    @functools.cache
-    def jitted(static: tuple[str, ...], level: int) -> Callable[..., T]:
-        options = {"xla_backend_optimization_level": level}
-        return jax.jit(function, static_argnames=static, compiler_options=options)
 
     @functools.wraps(function)
     def step(*args: P.args, **kwargs: P.kwargs) -> T:
-        if not is_eager():
-            return function(*args, **kwargs)
-        tiny = all(getattr(leaf, "size", 1) <= _TINY for leaf in jax.tree.leaves(args))
-        return jitted(tuple(kwargs), 0 if tiny else 1)(*args, **kwargs)
+        run = jitted(function, tuple(kwargs), quickly=True) if is_eager() else precise(function)
+        return run(*args, **kwargs)
 
     return step
 

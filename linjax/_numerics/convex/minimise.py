@@ -112,11 +112,12 @@ def _find(
     )
     state = descent.descend(rows, family, plan, problem, limits, state)
 
+    doubtful, step = _last_step(problem, state.search, unpenalised)
+
     def is_unbounded() -> Array:
-        step = _last_step(problem, state.search)
         return rows.sum(_runaways, family, problem.frame.center, state.search.trial, step) > 0
 
-    unbounded = rows.when(unpenalised & state.search.converged, is_unbounded, np.False_)
+    unbounded = rows.when(doubtful, is_unbounded, np.False_)
     at = state.search.trial
     if basis is not None:
         at, center = _from_row_space(at, problem.frame.center, basis, center)
@@ -212,8 +213,10 @@ def _prepare(
 
 
 @compiled
-def _last_step(problem: Problem, search: descent.Search) -> Linear:
-    return problem.frame.weights(search.direction)
+def _last_step(
+    problem: Problem, search: descent.Search, unpenalised: Array
+) -> tuple[Array, Linear]:
+    return unpenalised & search.converged, problem.frame.weights(search.direction)
 
 
 def _runaways(

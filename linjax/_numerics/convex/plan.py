@@ -43,7 +43,10 @@ def choose(size: int, width: int, outputs: int, *, quadratic: bool, sparse: bool
     one_pass = size * (40 * block + 8 * outputs * block + 300 * outputs)
     coupled = outputs == 1 or outputs * block <= _MAX_COUPLED
     if coupled:
-        each_row, enough = 2 * (outputs * block) ** 2 + 2 * block**2, 8 * outputs * block
+        each_row, enough = (
+            2 * (outputs * block) ** 2 + 2 * block**2 + 60 * block,
+            8 * outputs * block,
+        )
     else:
         each_row, enough = 4 * outputs * block**2, 3 * block
     stride = 1

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from ..moments import combine
+from ..moments import combine, project
 from ..rows import Block
 
 Scores = Float[Array, "outputs rows"]
@@ -129,7 +129,7 @@ class Evaluation(NamedTuple):
 def scores_of(block: Block, center: Array, at: Linear) -> tuple[Array, Scores]:
     """The centred rows and their scores, both zero for a row of weight 0."""
     centred = jnp.where((block.weight == 0)[:, None], 0, block.x - center)
-    return centred, jnp.where(block.weight == 0, 0, at.weight @ centred.T + at.bias[:, None])
+    return centred, jnp.where(block.weight == 0, 0, project(at.weight, centred) + at.bias[:, None])
 
 
 def evaluate(block: Block, family: AbstractFamily, center: Array, at: Linear) -> Evaluation:
