@@ -1,0 +1,60 @@
+"""Stacks of like pytrees, such as models, and one piece of work on the rows for each of them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax import lax
+
+from .device import COARSE_ROWS
+from .host import HostRows
+from .rows import AbstractRows
+from .tracing import Boxed
+
+T = TypeVar("T")
+
+# About how many numbers the items of one batch may hold between them.
+_BATCH_ENTRIES = 2**24
+
+
+def stack(items: Sequence[T]) -> T:
+    """Concrete pytrees as one with a leading axis. NumPy does it, since that compiles nothing."""
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *map(Boxed, items)).value
+
+
+def item(stacked: T, index: Any) -> T:
+    """One pytree of a stack, or a stack of some."""
+    return jax.tree.map(lambda leaf: leaf[index], Boxed(stacked)).value
+
+
+def unstack(stacked: T) -> list[T]:
+    """The pytrees of a concrete stack."""
+    stacked = jax.device_get(Boxed(stacked)).value
+    return [item(stacked, i) for i in range(_length(stacked))]
+
+
+def _length(stacked: Any) -> int:
+    return len(next(filter(eqx.is_array, jax.tree.leaves(stacked))))
+
+
+def each(rows: AbstractRows, function: Callable[[Any], T], stacked: Any) -> T:
+    """Stack `function(item)`, which makes passes over `rows`, for the items of a stack.
+
+    Host rows take them in turn. Traced rows take them under `vmap`, so that they share each pass,
+    in as few equal batches as keep the memory small.
+    """
+    if isinstance(rows, HostRows):
+        return stack([function(one) for one in unstack(stacked)])
+    count = _length(stacked)
+    entries = (min(rows.size or 0, COARSE_ROWS) + rows.width * (not rows.is_wide)) * rows.width
+    most = max(_BATCH_ENTRIES // entries, 1)
+    size = max(size for size in range(1, min(most, count) + 1) if count % size == 0)
+
+    def boxed(one: Boxed[Any]) -> Boxed[T]:
+        return Boxed(function(one.value))
+
+    if size == count:
+        return jax.vmap(boxed)(Boxed(stacked)).value
+    return lax.map(boxed, Boxed(stacked), batch_size=size).value
