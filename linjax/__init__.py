@@ -18,6 +18,7 @@ from ._models.glm import GLM
 from ._models.lda import LinearDiscriminantAnalysis
 from ._models.least_squares import LeastSquaresClassifier
 from ._models.logistic import LogisticRegression
+from ._models.multiclass import OneVsOne, OneVsRest
 from ._models.multiple_correspondence import QuantificationIII
 from ._models.naive_bayes import BernoulliNaiveBayes, GaussianNaiveBayes
 from ._models.nonlinear import NonlinearDiscriminant
@@ -41,6 +42,8 @@ __all__ = [
     "Moments",
     "NonlinearDiscriminant",
     "OneHot",
+    "OneVsOne",
+    "OneVsRest",
     "Perceptron",
     "Polynomial",
     "QuadraticDiscriminantAnalysis",
