@@ -11,10 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._numerics.chunks import LazyArray
-from .._numerics.device import DeviceRows
 from .._numerics.host import HostRows
 from .._numerics.rows import AbstractRows, Block
-from .._numerics.sharded import ShardedRows, row_axes
+from .._numerics.sharded import device_rows
 from .._numerics.tracing import float_dtype, is_eager
 from .faults import refuse_labels, require_resolvable
 from .schema import Classes, Schema
@@ -118,10 +117,7 @@ def rows_of(block: Block) -> AbstractRows:
     if is_eager() and on_host(x):
         return HostRows((_to_host(block),), shape, math.prod(shape), soft)
     block = block._replace(x=x[:]) if isinstance(x, LazyArray) else block
-    block = jax.tree.map(_narrowed, block)
-    if (placement := row_axes(x)) is not None:
-        return ShardedRows(block, math.prod(shape), soft, (), *placement)
-    return DeviceRows(block, math.prod(shape), soft)
+    return device_rows(jax.tree.map(_narrowed, block), math.prod(shape), soft)
 
 
 def _to_host(block: Block) -> Block:

@@ -1,4 +1,9 @@
-"""The sharded runner: each device passes over its own rows, and only the results travel."""
+"""The sharded runner: each device passes over its own rows, and only the results travel.
+
+Where the layout of the rows is known, a pass is a `shard_map`. Under `jit`, automatic axes hide
+it: a pass is then a `vmap` over as many runs of rows as there are devices, which XLA's partitioner
+leaves where they lie. It would gather the rows for a plain loop over blocks.
+"""
 
 import dataclasses
 import math
@@ -10,59 +15,90 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from .device import DeviceRows
-from .rows import add, as_pytree
+from .device import DeviceRows, _stacked
+from .rows import Block, add, as_pytree
 
 T = TypeVar("T")
 
+_RUNS = "linjax_runs"
 
-def row_axes(x: Any) -> tuple[Any, tuple[str, ...]] | None:
-    """The mesh that `x` lives on and the axes that split its rows, or None if none do."""
-    if not isinstance(x, jax.Array):
+
+def device_rows(data: Block, width: int, soft: bool) -> DeviceRows:
+    """The traced runner for `data`: a sharded one if its rows are, or may be, on several devices."""
+    layouts = [layout for layout in map(_layout, jax.tree.leaves(data)) if layout is not None]
+    for mesh, axes in layouts:
+        if axes:
+            return ShardedRows(_placed(data, mesh, axes), width, soft, (), mesh, axes)
+    for mesh, axes in layouts:
+        # So few rows are smaller than the sums that their runs would exchange.
+        if axes is None and len(data.x) > _count(mesh, mesh.auto_axes) * width:
+            return ShardedRows(data, width, soft, (), mesh, None)
+    return DeviceRows(data, width, soft)
+
+
+def _layout(array: Any) -> tuple[Any, tuple[str, ...] | None] | None:
+    """An array's mesh and the axes that split its rows, or None for those if they are hidden."""
+    if not isinstance(array, jax.Array):
         return None
-    traced = isinstance(x, jax.core.Tracer)
-    sharding = jax.typeof(x).sharding if traced else x.sharding
-    if not isinstance(sharding, jax.NamedSharding) or sharding.mesh.size <= 1:
+    traced = isinstance(array, jax.core.Tracer)
+    sharding = jax.typeof(array).sharding if traced else array.sharding
+    if not isinstance(sharding, jax.NamedSharding):
         return None
-    mesh, first = sharding.mesh, (*sharding.spec, None)[0]
-    axes = (first,) if isinstance(first, str) else tuple(first or ())
-    if traced and not axes:  # A tracer doesn't say how automatic axes split it.
-        axes = tuple(mesh.auto_axes)
-    if not axes or len(x) % math.prod(mesh.shape[axis] for axis in axes):
-        return None
-    return mesh, axes
+    mesh = sharding.mesh
+    rows, *columns = (_names(entry) for entry in (*sharding.spec, None))
+    if traced and not rows and _count(mesh, mesh.auto_axes) > 1:
+        return mesh, None
+    # A pass needs whole rows, so axes that split the columns are put to splitting the rows.
+    every = sum(columns, rows)
+    if every and len(array) % _count(mesh, every):
+        return mesh, rows or None
+    return mesh, every
+
+
+def _names(entry: Any) -> tuple[str, ...]:
+    return (entry,) if isinstance(entry, str) else tuple(entry or ())
+
+
+def _count(mesh: Any, axes: tuple[str, ...]) -> int:
+    return math.prod(mesh.shape[axis] for axis in axes)
+
+
+def _placed(arrays: T, mesh: Any, axes: tuple[str, ...] = ()) -> T:
+    """Split the rows over `axes`, in the arrays' types. Automatic axes take care of themselves."""
+    if not mesh.explicit_axes:
+        return arrays
+    explicit = tuple(axis for axis in axes if axis in mesh.explicit_axes)
+    return jax.reshard(arrays, jax.NamedSharding(mesh, jax.P(explicit) if explicit else jax.P()))
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ShardedRows(DeviceRows):
-    """Rows split over the `axes` of a mesh, automatic or explicit."""
+    """Rows split over the `axes` of a mesh, or if `axes` is None, in any way over its devices."""
 
     mesh: Any = dataclasses.field(default=None, metadata={"static": True})
-    axes: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})
-
-    @property
-    def is_wide(self) -> bool:
-        return False
+    axes: tuple[str, ...] | None = dataclasses.field(default=None, metadata={"static": True})
 
     def _on_shards(self, work: Callable[..., T], args: Any, *, per_row: bool) -> T:
-        """Run `work(local_rows, *args)` on each device."""
+        """Run `work(local_rows, axes, *args)` on each device."""
+
+        def local(data: Block, stages: Any, args: Any) -> T:
+            rows = DeviceRows(data, self.width, self.soft, stages)
+            return work(rows, self.axes or (_RUNS,), *args)
+
+        if self.axes is None:
+            runs = _stacked(self.data, -(-self.size // _count(self.mesh, self.mesh.auto_axes)))
+            each = jax.vmap(local, (0, None, None), 0 if per_row else None, _RUNS)
+            result = each(runs, self.stages, args)
+            return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), result) if per_row else result
         split, whole = jax.P(self.axes), jax.P()
-
-        def local(data: Any, stages: Any, args: Any) -> T:
-            return work(DeviceRows(data, self.width, self.soft, stages), *args)
-
-        data = self.data
-        if self.mesh.explicit_axes:
-            explicit = tuple(axis for axis in self.axes if axis in self.mesh.explicit_axes)
-            data = jax.reshard(data, jax.NamedSharding(self.mesh, jax.P(explicit)))
         return jax.shard_map(
             local,
             mesh=self.mesh,
             in_specs=(split, whole, whole),
             out_specs=split if per_row else whole,
             check_vma=False,
-        )(data, self.stages, args)
+        )(_placed(self.data, self.mesh, self.axes), *_placed((self.stages, args), self.mesh))
 
     def reduce(
         self,
@@ -71,22 +107,28 @@ class ShardedRows(DeviceRows):
         *args: Any,
         coarse: bool = False,
     ) -> T:
-        def work(rows: DeviceRows, function: Callable[..., T], *args: Any) -> T:
+        def work(rows: DeviceRows, axes: tuple[str, ...], function: Any, *args: Any) -> T:
             part = rows.reduce(function, merge, *args, coarse=coarse)
-            if merge is add:
-                return lax.psum(part, self.axes)
-            return _merge_across(part, merge, self.axes)
+            return lax.psum(part, axes) if merge is add else _merge_across(part, merge, axes)
 
         return self._on_shards(work, (as_pytree(function), *args), per_row=False)
 
     def map(self, function: Callable[..., T], *args: Any) -> T:
-        return self._on_shards(DeviceRows.map, (as_pytree(function), *args), per_row=True)
+        def work(rows: DeviceRows, _: tuple[str, ...], *call: Any) -> Any:
+            return rows.map(*call)
+
+        values = self._on_shards(work, (as_pytree(function), *args), per_row=True)
+        return jax.tree.map(lambda a: a[: self.size], values)
+
+    def whole(self) -> Block:
+        """The rows gathered on every device: for wide data, smaller than its scatter."""
+        return DeviceRows(_placed(self.data, self.mesh), self.width, self.soft, self.stages).whole()
 
     def take(self, index: Int[Array, " picked"], live: Bool[Array, " picked"]) -> Self:
         """Each device gets every picked position, live only for the rows that it holds."""
 
-        def work(rows: DeviceRows, index: Array, live: Array) -> Any:
-            local = index - lax.axis_index(self.axes) * rows.size
+        def work(rows: DeviceRows, axes: tuple[str, ...], index: Array, live: Array) -> Block:
+            local = index - lax.axis_index(axes) * rows.size
             return rows.take(local, live & (local >= 0) & (local < rows.size)).data
 
         return dataclasses.replace(self, data=self._on_shards(work, (index, live), per_row=True))
@@ -94,8 +136,8 @@ class ShardedRows(DeviceRows):
 
 def _merge_across(part: T, merge: Callable[[T, T], T], axes: tuple[str, ...]) -> T:
     """Give every device all the parts, each in its own slot of a sum, and merge them in order."""
-    count, index = lax.axis_size(axes), lax.axis_index(axes)
-    slots = jax.tree.map(lambda a: jnp.zeros((count, *a.shape), a.dtype).at[index].set(a), part)
-    zeros = jax.tree.map(jnp.zeros_like, part)
+    mine = jnp.arange(lax.axis_size(axes)) == lax.axis_index(axes)
+    slots = jax.tree.map(lambda a: jnp.where(mine.reshape(-1, *(1,) * a.ndim), a, 0), part)
     parts = lax.psum(slots, axes)
+    zeros = jax.tree.map(lambda a: jnp.zeros_like(a[0]), parts)
     return lax.scan(lambda total, part: (merge(total, part), None), zeros, parts)[0]
