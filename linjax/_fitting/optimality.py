@@ -5,6 +5,7 @@ the way to infinity when classes are separable. So it only decides whether to lo
 much lower the loss could still go.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -16,6 +17,8 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from .._core.model import AbstractModel, Options
 from .._core.solution import Status, code, first_of
+from .._models.expansion import BasisExpansion
+from .._models.nonlinear import NonlinearDiscriminant
 from .._models.perceptron import Perceptron
 from .._numerics.device import DeviceRows
 from .._numerics.rows import AbstractRows, Block
@@ -37,17 +40,15 @@ def judge(
     *,
     whole: bool,
 ) -> Status:
-    """The status of finite parameters. `whole` says that they are those that `solve` would fit."""
+    """The status of finite parameters. `whole` says that they are those that train by default."""
     model = eqx.combine(parameters, objective.frozen)
-    if _holds_perceptron(model):
+    if _holds(model, lambda part: isinstance(part, Perceptron)):
         return _if_zero(feed.mean(_mistaken, objective, parameters))
     gradient = feed.mean(_gradient, objective, parameters)
 
     def by_solving() -> Status:
         best = model._solve(rows, Options(), **objective.keywords)
-        fitted = jax.tree.map(_where_trained, parameters, best.model, is_leaf=lambda a: a is None)
-        least = best.model._loss(rows, **objective.keywords)
-        return _against(best.status, fitted, least, parameters, loss, gradient)
+        return _against(best.status, best.model._loss(rows, **objective.keywords), loss)
 
     def by_curvature() -> Status:
         def step(search: _Search) -> _Search:
@@ -56,12 +57,21 @@ def judge(
         return rows.loop(lambda s: s.more, step, _search(gradient, loss)).status()
 
     narrow = all(max(a.shape, default=1) <= _WIDEST for a in jax.tree.leaves(parameters))
-    look = by_solving if whole and narrow else by_curvature
+    solvable = whole and narrow and not _holds(model, _learns_features)
+    look = by_solving if solvable else by_curvature
     return rows.when(_is_level(parameters, loss, gradient), look, Status.max_steps)
 
 
-def _where_trained(trained: Any, leaf: Any) -> Any:
-    return None if trained is None else leaf
+def _holds(model: AbstractModel, test: Callable[[Any], bool]) -> bool:
+    """Whether the model, or any model within it, passes `test`."""
+    return any(map(test, jax.tree.leaves(model, is_leaf=test)))
+
+
+def _learns_features(part: Any) -> bool:
+    """Whether `train` changes parameters of `part` that `solve` leaves alone."""
+    if isinstance(part, NonlinearDiscriminant):
+        return not isinstance(part.classifier, AbstractModel)
+    return isinstance(part, BasisExpansion) and part.train_basis
 
 
 def _allowance(loss: Array) -> Float[Array, ""]:
@@ -81,16 +91,8 @@ def _is_level(parameters: PyTree, loss: Array, gradient: PyTree) -> Bool[Array, 
 
 
 @compiled
-def _against(
-    exact: Status, fitted: PyTree, least: Array, parameters: PyTree, loss: Array, gradient: PyTree
-) -> Status:
-    """Compare with the exact fit. It leaves a trained basis alone, so that needs a zero gradient."""
-
-    def unexamined_slope(p: Array, f: Array, g: Array) -> Array:
-        return jnp.where((p == f).all(), ((g * p) ** 2).sum(), 0)
-
-    slope = optax.tree.sum(jax.tree.map(unexamined_slope, parameters, fitted, gradient))
-    near = (loss - least <= _allowance(loss)) & (slope <= _allowance(loss))
+def _against(exact: Status, least: Array, loss: Array) -> Status:
+    near = loss - least <= _allowance(loss)
     return first_of(
         (code(exact) == code(Status.separable), Status.separable),
         (near & (code(exact) == code(Status.converged)), Status.converged),
@@ -98,7 +100,7 @@ def _against(
     )
 
 
-# With some parameters frozen: the gain of a Newton step, `g' H^-1 g / 2`, by conjugate gradients.
+# Where `solve` can't tell: the gain of a Newton step, `g' H^-1 g / 2`, by conjugate gradients.
 
 
 def _curvature(
@@ -140,11 +142,6 @@ def _search(gradient: PyTree, loss: Array) -> _Search:
 
 
 # Zero weights minimise the perceptron's loss, so its condition is that no row is a mistake.
-
-
-def _holds_perceptron(model: AbstractModel) -> bool:
-    parts = jax.tree.leaves(model, is_leaf=lambda part: isinstance(part, Perceptron))
-    return any(isinstance(part, Perceptron) for part in parts)
 
 
 def _irregular(block: Block) -> Block:

@@ -24,6 +24,7 @@ from .._core.solution import (
     is_failure,
     worst,
 )
+from .._models.correspondence import CorrespondenceAnalysis
 from .._numerics.rows import AbstractRows
 from .._numerics.tracing import Boxed, compiled, is_eager
 from .descent import Objective, TrainState, descend, start
@@ -102,6 +103,11 @@ def train(
         raise TypeError(
             "Each of the batches is one step, as it comes: leave out batch_size and key, and size "
             "and shuffle the batches in the loader."
+        )
+    if batch_size is not None and isinstance(model, CorrespondenceAnalysis):
+        raise TypeError(
+            "A part of a table has other margins than the whole, so CorrespondenceAnalysis can't "
+            "train on minibatches. Leave out batch_size."
         )
     usual = _flags(model, model._trainable())
     trained = usual if trainable is None else _flags(model, trainable)
