@@ -1,0 +1,310 @@
+"""An estimator for each classifier: its parameters, and the model that it stands for."""
+
+from typing import Any, Literal
+
+import numpy as np
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, MetaEstimatorMixin, TransformerMixin
+from sklearn.utils import Tags
+
+import linjax as lj
+
+from ._base import AbstractEstimator
+from ._data import Binarized
+from ._incremental import AbstractClosedFormEstimator
+
+ClassWeight = dict[Any, float] | Literal["balanced"] | None
+Shrinkage = float | Literal["auto"]
+
+
+class LeastSquaresClassifier(AbstractClosedFormEstimator):
+    """`linjax.LeastSquaresClassifier` as an estimator. `RidgeClassifier`'s `alpha` is `l2 n / 2`.
+
+    Example:
+        ```python
+        from linjax.sklearn import LeastSquaresClassifier
+
+        LeastSquaresClassifier(l2=1e-3).fit(X, y).score(X, y)
+        ```
+    """
+
+    _model, _options = lj.LeastSquaresClassifier, ("targets",)
+
+    def __init__(
+        self,
+        *,
+        l2: float = 0.0,
+        targets: Literal["standard", "fisher"] = "standard",
+        class_weight: ClassWeight = None,
+    ) -> None:
+        self.l2, self.targets, self.class_weight = l2, targets, class_weight
+
+    def _is_isotropic(self) -> bool:
+        return True
+
+
+class FisherDiscriminant(
+    ClassNamePrefixFeaturesOutMixin, TransformerMixin, AbstractClosedFormEstimator
+):
+    """`linjax.FisherDiscriminant` as an estimator and a transformer.
+
+    Example:
+        ```python
+        from linjax.sklearn import FisherDiscriminant
+
+        coordinates = FisherDiscriminant(num_components=2).fit_transform(X, y)
+        ```
+    """
+
+    _model, _options = lj.FisherDiscriminant, ("num_components", "threshold", "criterion")
+
+    def __init__(
+        self,
+        *,
+        l2: float = 0.0,
+        shrinkage: Shrinkage = 0.0,
+        num_components: int | None = None,
+        threshold: Literal["bayes", "midpoint", "grand_mean"] = "bayes",
+        criterion: Literal["trace", "determinant"] = "trace",
+        class_weight: ClassWeight = None,
+    ) -> None:
+        self.l2, self.shrinkage, self.class_weight = l2, shrinkage, class_weight
+        self.num_components, self.threshold, self.criterion = num_components, threshold, criterion
+
+    def _is_isotropic(self) -> bool:
+        return not self.shrinkage
+
+    def transform(self, X: Any) -> np.ndarray:
+        """Coordinates on the axes: centred, with unit covariance within the classes."""
+        return self._evaluate("transform", X)
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self._fitted().components)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        assert tags.transformer_tags is not None
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+
+class LogisticRegression(AbstractEstimator):
+    """`linjax.LogisticRegression` as an estimator. It has no penalty by default; `C` is `1/(l2 n)`.
+
+    Example:
+        ```python
+        from linjax.sklearn import LogisticRegression
+
+        probabilities = LogisticRegression(l2=1 / len(X)).fit(X, y).predict_proba(X)
+        ```
+    """
+
+    _model, _controls = lj.LogisticRegression, ("max_steps", "tol")
+
+    def __init__(
+        self,
+        *,
+        l2: float = 0.0,
+        l1: float = 0.0,
+        max_steps: int | None = None,
+        tol: float | None = None,
+        class_weight: ClassWeight = None,
+    ) -> None:
+        self.l2, self.l1, self.class_weight = l2, l1, class_weight
+        self.max_steps, self.tol = max_steps, tol
+
+    def _is_isotropic(self) -> bool:
+        return not self.l1
+
+
+class Perceptron(AbstractEstimator):
+    """`linjax.Perceptron` as an estimator. `max_steps` counts epochs.
+
+    Example:
+        ```python
+        from linjax.sklearn import Perceptron
+
+        epochs = Perceptron().fit(X, y == 0).n_iter_
+        ```
+    """
+
+    _model, _options, _controls = lj.Perceptron, ("shuffle", "average"), ("max_steps",)
+
+    def __init__(
+        self,
+        *,
+        shuffle: bool = True,
+        average: bool = True,
+        max_steps: int | None = None,
+        class_weight: ClassWeight = None,
+    ) -> None:
+        self.shuffle, self.average = shuffle, average
+        self.max_steps, self.class_weight = max_steps, class_weight
+
+
+class LinearDiscriminantAnalysis(AbstractClosedFormEstimator):
+    """`linjax.LinearDiscriminantAnalysis` as an estimator. `FisherDiscriminant` has the axes.
+
+    Example:
+        ```python
+        from linjax.sklearn import LinearDiscriminantAnalysis
+
+        means = LinearDiscriminantAnalysis(shrinkage="auto").fit(X, y).model_.means
+        ```
+    """
+
+    _model = lj.LinearDiscriminantAnalysis
+
+    def __init__(
+        self, *, l2: float = 0.0, shrinkage: Shrinkage = 0.0, class_weight: ClassWeight = None
+    ) -> None:
+        self.l2, self.shrinkage, self.class_weight = l2, shrinkage, class_weight
+
+
+class QuadraticDiscriminantAnalysis(AbstractClosedFormEstimator):
+    """`linjax.QuadraticDiscriminantAnalysis` as an estimator.
+
+    Example:
+        ```python
+        from linjax.sklearn import QuadraticDiscriminantAnalysis
+
+        QuadraticDiscriminantAnalysis(pooling=0.5).fit(X, y).score(X, y)
+        ```
+    """
+
+    _model = lj.QuadraticDiscriminantAnalysis
+
+    def __init__(
+        self,
+        *,
+        l2: float = 0.0,
+        shrinkage: Shrinkage = 0.0,
+        pooling: float = 0.0,
+        class_weight: ClassWeight = None,
+    ) -> None:
+        self.l2, self.shrinkage, self.pooling = l2, shrinkage, pooling
+        self.class_weight = class_weight
+
+
+class GaussianNaiveBayes(AbstractClosedFormEstimator):
+    """`linjax.GaussianNaiveBayes` as an estimator.
+
+    Example:
+        ```python
+        from linjax.sklearn import GaussianNaiveBayes
+
+        estimator = GaussianNaiveBayes().partial_fit(X[:75], y[:75], classes=[0, 1, 2])
+        estimator.partial_fit(X[75:], y[75:])
+        ```
+    """
+
+    _model = lj.GaussianNaiveBayes
+
+    def __init__(self, *, l2: float = 0.0, class_weight: ClassWeight = None) -> None:
+        self.l2, self.class_weight = l2, class_weight
+
+
+class BernoulliNaiveBayes(AbstractClosedFormEstimator):
+    """`linjax.BernoulliNaiveBayes` as an estimator.
+
+    Features lie in [0, 1], unless `binarize` gives the threshold above which one counts as 1.
+
+    Example:
+        ```python
+        from linjax.sklearn import BernoulliNaiveBayes
+
+        BernoulliNaiveBayes(binarize=0.0).fit(X - X.mean(0), y).score(X - X.mean(0), y)
+        ```
+    """
+
+    _model = lj.BernoulliNaiveBayes
+
+    def __init__(
+        self,
+        *,
+        smoothing: float = 1.0,
+        binarize: float | None = None,
+        class_weight: ClassWeight = None,
+    ) -> None:
+        self.smoothing, self.binarize, self.class_weight = smoothing, binarize, class_weight
+
+    def _prepared(self, x: Any) -> Any:
+        return x if self.binarize is None else Binarized(x, self.binarize)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        assert tags.classifier_tags is not None
+        tags.classifier_tags.poor_score = True  # On the continuous features of the common checks.
+        return tags
+
+
+class AbstractScheme(MetaEstimatorMixin, AbstractEstimator):
+    """Two-class copies of `estimator`, whose `class_weight` applies to the original classes."""
+
+    estimator: AbstractEstimator
+
+    def _member(self) -> AbstractEstimator:
+        if not isinstance(self.estimator, AbstractEstimator):
+            raise TypeError(
+                f"estimator must be one of linjax.sklearn's, not {self.estimator!r:.80}. "
+                "sklearn.multiclass has the schemes for others."
+            )
+        return self.estimator
+
+    @property
+    def class_weight(self) -> ClassWeight:
+        return self._member().class_weight
+
+    def _unfitted(self, in_features: int, num_classes: int) -> Any:
+        options = {name: getattr(self, name) for name in self._options}
+        return self._model(self._member()._unfitted(in_features, 2), num_classes, **options)
+
+    def _keywords(self) -> dict[str, Any]:
+        return self._member()._keywords()
+
+    def _is_probabilistic(self) -> bool:
+        return hasattr(self.estimator, "predict_proba")
+
+    def _is_isotropic(self) -> bool:
+        return self._member()._is_isotropic()
+
+    def _prepared(self, x: Any) -> Any:
+        return self._member()._prepared(x)
+
+    def undecided(self, X: Any) -> np.ndarray:
+        """Whether the members' own answers leave each row without a single class."""
+        return self._evaluate("undecided", X)
+
+
+class OneVsRest(AbstractScheme):
+    """`linjax.OneVsRest` as an estimator, over another of these estimators.
+
+    Example:
+        ```python
+        from linjax.sklearn import LogisticRegression, OneVsRest
+
+        OneVsRest(LogisticRegression(l2=1e-2)).fit(X, y).score(X, y)
+        ```
+    """
+
+    _model, _options = lj.OneVsRest, ("reference_class",)
+
+    def __init__(self, estimator: AbstractEstimator, *, reference_class: bool = False) -> None:
+        self.estimator, self.reference_class = estimator, reference_class
+
+
+class OneVsOne(AbstractScheme):
+    """`linjax.OneVsOne` as an estimator, over another of these estimators.
+
+    Example:
+        ```python
+        from linjax.sklearn import FisherDiscriminant, OneVsOne
+
+        OneVsOne(FisherDiscriminant()).fit(X, y).score(X, y)
+        ```
+    """
+
+    _model = lj.OneVsOne
+
+    def __init__(self, estimator: AbstractEstimator) -> None:
+        self.estimator = estimator
