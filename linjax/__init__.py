@@ -25,6 +25,7 @@ from ._models.nonlinear import NonlinearDiscriminant
 from ._models.perceptron import Perceptron
 from ._models.qda import QuadraticDiscriminantAnalysis
 from ._models.quantification import QuantificationII
+from ._storage import load, save
 
 __all__ = [
     "GLM",
@@ -59,7 +60,9 @@ __all__ = [
     "hat_matrix",
     "leave_one_out",
     "leverage",
+    "load",
     "mean_difference",
+    "save",
     "solve",
     "train",
 ]
