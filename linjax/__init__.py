@@ -1,8 +1,10 @@
 """Linear classifiers for JAX: Equinox modules with a loss, solved exactly or trained by Optax."""
 
 from ._analysis.directions import discriminant_analysis, mean_difference
+from ._analysis.inference import summary
 from ._analysis.leave_one_out import leave_one_out
 from ._analysis.leverage import hat_matrix, leverage
+from ._analysis.table import Summary
 from ._analysis.tables import cross_coefficients, deviations
 from ._core.geometry import Hyperplane
 from ._core.solution import ConvergenceWarning, Solution, Status
@@ -53,6 +55,7 @@ __all__ = [
     "RandomFourier",
     "Solution",
     "Status",
+    "Summary",
     "TrainState",
     "cross_coefficients",
     "deviations",
@@ -64,5 +67,6 @@ __all__ = [
     "mean_difference",
     "save",
     "solve",
+    "summary",
     "train",
 ]
