@@ -15,7 +15,7 @@ Hessian = Float[Array, "..."]
 """A stack of diagonal blocks, (blocks, size, size); or a diagonal in the shape of a point."""
 
 # The share of a sampled Hessian that is replaced by its average shape, in case rows were missed.
-_PRUDENCE = 0.02
+_PRUDENCE = 0.005
 
 
 def measure(block: Block, family: AbstractFamily, plan: Plan, frame: Frame, at: Linear) -> Hessian:
@@ -23,10 +23,12 @@ def measure(block: Block, family: AbstractFamily, plan: Plan, frame: Frame, at: 
     centred, scores = scores_of(block, frame.center, at)
     variance, coupling = family.curvature(scores, block)
     variance = jnp.maximum(variance, 0) * block.weight
+    # A row far from the centre counts for more, and may be all that some direction has.
+    reach = centred.shape[1] / 2 + ((centred * (1 / frame.scale)) ** 2).sum(1)
 
     def drawn(importance: Array) -> tuple[Array, Array | slice, Array]:
         """Rows in the frame with a column of ones, their places, and how many each stands for."""
-        index, multiple = _draw(importance, plan.stride)
+        index, multiple = _draw(importance * reach, plan.stride)
         z = frame.vectors(centred if isinstance(index, slice) else own(centred, index))
         return jnp.concatenate([z, jnp.ones_like(z[:, :1])], 1), index, multiple
 
@@ -42,11 +44,12 @@ def measure(block: Block, family: AbstractFamily, plan: Plan, frame: Frame, at: 
     outputs, size = len(scores), z.shape[1]
 
     def spread(factors: Array) -> Array:
-        return (factors.T[:, :, None] * z[:, None, :]).reshape(len(z), -1)
+        return (factors[:, None, :] * z.T).reshape(-1, len(z))
 
     # The diagonal blocks are measured apart: as p - p^2 they would cancel where p is near 1.
-    across = gram(spread(coupling[:, index] * jnp.sqrt(block.weight[index] * multiple)))
-    within = (spread(variance[:, index] * multiple).T @ z).reshape(outputs, size, 1, size)
+    across = spread(coupling[:, index] * jnp.sqrt(block.weight[index] * multiple))
+    across = across @ across.T
+    within = (spread(variance[:, index] * multiple) @ z).reshape(outputs, size, 1, size)
     same = jnp.eye(outputs, dtype=bool)[:, None, :, None]
     return jnp.where(same, within, -across.reshape(outputs, size, outputs, size)).reshape(
         1, *across.shape

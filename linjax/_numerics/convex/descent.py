@@ -194,7 +194,7 @@ def _judge(
     good = jnp.where(
         first, (trial.loss <= 1.001 * position.loss) | (search.length == 0), change <= 1e-4 * before
     )
-    shorter = search.length * jnp.clip(jnp.nan_to_num(-before / bend), 0.1, 0.6)
+    shorter = search.length * jnp.clip(jnp.nan_to_num(before / (before - change) / 2), 0.1, 0.5)
     shorter = jnp.where(
         first, (search.length == 1) * (trial.loss < 4 * position.loss) * 0.4, shorter
     )
@@ -215,7 +215,7 @@ def _remember(
     age, gain = new.steps - history.steps, history.loss / new.loss - 1
     stale = (
         ((age >= plan.cost / 2) & (gain > 0.03))
-        | ((age >= 2 * plan.cost + 2) & (gain > 0.003))
+        | ((age >= 2 * plan.cost + 2) & (gain > 0.001))
         | (age >= 4 * plan.cost + 30)
     )
     stale = jnp.isnan(length) & (stale | (new.steps == 0))
@@ -238,7 +238,7 @@ def _hessian(
     gradient = position.gradient
     if problem.l1 is not None:
         gradient = jnp.maximum(jnp.abs(gradient) - problem.thresholds, 0)
-    damping = family.damping * jnp.sqrt((gradient**2).sum(1)) if plan.exact else 0.0
+    damping = family.damping * jnp.sqrt((gradient**2).sum(1))
     hessian = curvature.assemble(problem, plan, measured, position.curvature, damping)
     return curvature.inverse_root(hessian) if problem.l1 is None else hessian
 
