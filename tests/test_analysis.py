@@ -33,7 +33,7 @@ def test_hat_matrix_is_the_projection_that_gives_the_fitted_values():
     assert_allclose(matrix, hat(X), atol=1e-6)
     assert_allclose(matrix, matrix.T, atol=1e-7)
     assert_allclose(matrix @ matrix, matrix, atol=1e-6)
-    assert np.trace(matrix) == pytest.approx(5, abs=1e-5)
+    assert_allclose(np.trace(matrix), 5, atol=1e-5)
     assert_allclose(matrix @ np.eye(3)[Y], lj.solve(LEAST_SQUARES(4, 3), X, Y).model(X), atol=5e-6)
 
 
@@ -57,7 +57,7 @@ def test_leverage_works_where_the_hat_matrix_is_refused():
     x = np.random.default_rng(0).standard_normal((20_001, 4))
     with pytest.raises(ValueError, match=r"20,001 x 20,001.*leverage"):
         lj.hat_matrix(x)
-    assert np.asarray(lj.leverage(x), float).sum() == pytest.approx(5, rel=1e-5)
+    assert_allclose(np.asarray(lj.leverage(x), float).sum(), 5, rtol=1e-5)
 
 
 def test_traced_hat_matrix_is_nan_for_bad_data_alone():
@@ -200,21 +200,21 @@ def test_equal_means_give_no_direction():
 
 def test_a_criterion_that_ignores_class_sizes_mixes_the_covariances_equally():
     solution = lj.discriminant_analysis(unweighted, PAIR, LABELS, l2=0.2)
-    assert solution.model.share == pytest.approx(0.5)
+    assert_allclose(solution.model.share, 0.5, rtol=1e-6)
     expected = np.linalg.solve((S1 + S2) / 2 + 0.2 * np.eye(4), GAP)
     assert_allclose(unit(solution.model.weight), unit(expected), atol=1e-6)
-    assert solution.loss == pytest.approx(solution.model.loss(PAIR, LABELS, l2=0.2), rel=1e-5)
+    assert_allclose(solution.loss, solution.model.loss(PAIR, LABELS, l2=0.2), rtol=1e-5)
 
 
 def test_the_variance_ratio_mixes_by_the_priors_and_is_lda():
     solution = lj.discriminant_analysis(variance_ratio, PAIR, LABELS)
     model, lda = solution.model, lj.solve(LDA(4, 2), PAIR, LABELS).model
-    assert model.share == pytest.approx(0.3)
+    assert_allclose(model.share, 0.3, rtol=1e-6)
     length = np.linalg.norm(lda.weight) / np.linalg.norm(model.weight)
     assert_allclose(model(PAIR) * length, lda(PAIR), atol=2e-5)
     w = np.ravel(model.weight)
     fisher_ratio = (w @ GAP) ** 2 / (w @ (30 * S1 + 70 * S2) @ w)
-    assert -solution.loss == pytest.approx(30 * 70 / 100 * fisher_ratio, rel=1e-5)
+    assert_allclose(-solution.loss, 30 * 70 / 100 * fisher_ratio, rtol=1e-5)
 
 
 def test_the_variance_ratio_has_the_textbook_partial_derivatives():
@@ -229,11 +229,11 @@ def test_a_share_that_depends_on_the_weight_is_a_fixed_point():
     model = solution.model
     _, v1, _, v2 = score_moments(model.weight, 0)
     share = v1**-0.5 / (v1**-0.5 + v2**-0.5)
-    assert model.share == pytest.approx(share, abs=1e-5)
+    assert_allclose(model.share, share, atol=1e-5)
     expected = np.linalg.solve(share * S1 + (1 - share) * S2, GAP)
     assert_allclose(unit(model.weight), unit(expected), atol=1e-5)
     best = optimize.minimize(lambda w: -margin(*score_moments(w, 0)), GAP)
-    assert solution.loss == pytest.approx(best.fun, rel=1e-5)
+    assert_allclose(solution.loss, best.fun, rtol=1e-5)
 
 
 def test_a_criterion_of_the_threshold_sets_it():
@@ -270,4 +270,4 @@ def test_the_fixed_point_is_differentiable(x64):
         return jnp.sin(model.weight).sum() + model.bias[0] + model.share
 
     both = jax.jit(jax.value_and_grad(total))
-    assert both(0.0)[1] == pytest.approx((both(1e-5)[0] - both(-1e-5)[0]) / 2e-5, rel=1e-6)
+    assert_allclose(both(0.0)[1], (both(1e-5)[0] - both(-1e-5)[0]) / 2e-5, rtol=1e-6)
