@@ -1,9 +1,11 @@
 """Errors that name a bad value's place. Passes only detect faults; this looks for them after."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .._numerics.rows import Block
@@ -12,71 +14,105 @@ from .schema import NON_NEGATIVE, REALS, AbstractDomain, Classes, Schema
 
 _SEARCH_ENTRIES = 1 << 22
 _SAMPLE_ROWS = 256
+_SHOWN_LABELS = 12
 
 
 def refuse_labels(labels: np.ndarray, domain: Classes, place: str = "") -> NoReturn:
     """Raise the error for labels that are not `0..K-1`."""
-    found = sorted(
-        set(labels.ravel().tolist()), key=lambda label: (str(type(label)), label != label or label)
-    )
-    shown = ", ".join(map(repr, found[:12])) + (", ..." if len(found) > 12 else "")
+    if labels.dtype.kind in "biuf":
+        found = [f"{label:.8g}" for label in np.unique(labels)[: _SHOWN_LABELS + 1].tolist()]
+    else:
+        found = sorted(set(map(repr, labels.ravel().tolist())))
+    shown = ", ".join(found[:_SHOWN_LABELS]) + (", ..." if len(found) > _SHOWN_LABELS else "")
     raise ValueError(f"{place}y holds the labels {shown}, but they must be {domain.rule}.")
 
 
-def _first_outside(domain: AbstractDomain, array: Any, live: np.ndarray) -> tuple[int, ...] | None:
+def _fetched(array: Any) -> Any:
+    """A JAX array as NumPy, unless it is a table on several devices or is in several processes."""
+    if not isinstance(array, jax.Array) or not array.is_fully_addressable:
+        return array
+    return np.asarray(array) if array.ndim == 1 or len(array.devices()) == 1 else array
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _first_bad_row(domain: AbstractDomain, array: Any, weight: Any) -> tuple[jax.Array, jax.Array]:
+    """The row's position and values, found without gathering the others; the length if none."""
+    values, columns = array.astype(float_dtype()), tuple(range(1, array.ndim))
+    good = domain.contains(values).all(columns) | (False if weight is None else weight == 0)
+    position = jnp.arange(len(array))
+    row = jnp.where(good, len(array), position).min()
+    chosen = jnp.expand_dims(position == row, columns)
+    return row, jnp.where(chosen, values, 0).sum(0, keepdims=True)
+
+
+def _suspects(domain: AbstractDomain, array: Any, weight: Any) -> Iterator[tuple[int, Any, Any]]:
+    """Runs of rows that may hold the first bad value: their start, values and deleted rows."""
+    if isinstance(array, jax.Array) or isinstance(weight, jax.Array):
+        row, values = jax.device_get(_first_bad_row(domain, array, weight))
+        yield int(row), values, row == len(array)
+        return
     step = max(_SEARCH_ENTRIES // max(array[:1].size, 1), 1)
     for start in range(0, len(array), step):
+        rows = slice(start, start + step)
+        yield start, array[rows], weight is not None and weight[rows] == 0
+
+
+def _first_outside(domain: AbstractDomain, array: Any, weight: Any) -> tuple[list[int], Any] | None:
+    for start, values, deleted in _suspects(domain, array, weight):
         with np.errstate(over="ignore", invalid="ignore"):
-            bad = ~domain.contains(np.asarray(array[start : start + step], float_dtype()))
-        bad[~live[start : start + step]] = False
+            bad = ~domain.contains(np.asarray(values, float_dtype()))
+        bad[deleted] = False
         if bad.any():
-            row, *rest = np.unravel_index(bad.argmax(), bad.shape)
-            return (start + int(row), *map(int, rest))
+            row, *columns = map(int, np.unravel_index(bad.argmax(), bad.shape))
+            return [start + row, *columns], float(values[row, *columns])
     return None
 
 
-def _refuse_bad_values(schema: Schema, block: Block, place: str) -> None:
-    live = np.ones(len(block.x), bool) if block.weight is None else block.weight != 0
+def _live(array: Any, weight: Any) -> np.ndarray | None:
+    """The entries of the rows that count, if this process can read them all."""
+    if isinstance(array, jax.Array) or isinstance(weight, jax.Array):
+        return None
+    return array if weight is None else array[weight != 0]
+
+
+def refuse_bad_values(schema: Schema, block: Block, place: str = "") -> None:
+    """Raise `ValueError` for the first value outside its domain, in a row that counts."""
     for name, array, domain in (
         ("sample_weight", block.weight, NON_NEGATIVE),
         ("y", block.y, schema.labels),
         ("offset", block.offset, REALS),
         ("X", block.x, schema.features),
     ):
-        index = None if array is None or domain is None else _first_outside(domain, array, live)
-        if index is None:
+        if array is None or domain is None:
             continue
-        value = array[index[0] : index[0] + 1][(0, *index[1:])]
+        if (fault := _first_outside(domain, array, block.weight)) is None:
+            continue
+        index, value = fault
         where = f"row {index[0]}" + "".join(f", column {column}" for column in index[1:])
-        found = f"{place}{name}[{', '.join(map(str, index))}] ({where}) is {_show(value)}"
-        if isinstance(domain, Classes):
-            if array.ndim == 1:
-                refuse_labels(array[live], domain, f"{found}: ")
-            domain = domain.soft
-        assert domain is not None
-        rule = f"{domain.rule} in {float_dtype()}" if domain == REALS else domain.rule
-        fix = (
-            "" if name == "sample_weight" else " Mend or drop the row, or give it sample_weight 0."
-        )
+        found = f"{place}{name}{index} ({where}) is {_show(value)}"
+        if isinstance(domain, Classes) and array.ndim == 2:
+            domain = domain.soft or domain
+        elif isinstance(domain, Classes) and np.isnan(value):
+            domain = REALS  # A missing label is no fault of the encoding.
+        elif isinstance(domain, Classes) and (labels := _live(array, block.weight)) is not None:
+            refuse_labels(labels, domain, f"{found}: ")
+        rule = domain.rule + (f" in {float_dtype()}" if domain == REALS and value == value else "")
+        fix = "" if array is block.weight else " Mend or drop the row, or give it sample_weight 0."
         raise ValueError(f"{found}, but the values of {name} must be {rule}.{fix}")
 
 
-def _show(value: Any) -> str:
-    return (
-        "NaN" if np.isnan(value) else "infinite (inf)" if np.isinf(value) else f"{float(value):g}"
-    )
+def _show(value: float) -> str:
+    return "NaN" if np.isnan(value) else "infinite (inf)" if np.isinf(value) else f"{value:.8g}"
 
 
 def refuse_bad_data(schema: Schema, batches: Iterable[Block], *, numbered: bool) -> None:
     """Raise `ValueError` for the first fault in the data, if there is one."""
     weighted, classes = False, set()
     for number, block in enumerate(batches):
-        block = Block(*(np.asarray(a) if isinstance(a, jax.Array) else a for a in block))
-        _refuse_bad_values(schema, block, f"Batch {number}: " if numbered else "")
-        live = np.ones(len(block.x), bool) if block.weight is None else block.weight != 0
-        weighted |= bool(live.any())
-        if isinstance(schema.labels, Classes):
-            y = block.y[live]
+        block = Block(*map(_fetched, block))
+        refuse_bad_values(schema, block, f"Batch {number}: " if numbered else "")
+        weighted |= bool(len(block.x) if block.weight is None else block.weight.any())
+        if isinstance(schema.labels, Classes) and (y := _live(block.y, block.weight)) is not None:
             classes.update((np.unique(y) if y.ndim == 1 else np.flatnonzero(y.any(0))).tolist())
     if not weighted:
         raise ValueError("All sample weights are zero, so there are no rows to fit.")
@@ -87,38 +123,56 @@ def refuse_bad_data(schema: Schema, batches: Iterable[Block], *, numbered: bool)
         )
 
 
-def require_resolvable(block: Block) -> None:
-    """Refuse a host column whose variation would vanish on the way to float32.
+class Extents:
+    """The ranges of host columns, to find one whose variation would vanish on the way to float32.
 
     A sample of the rows clears almost every column; the few that it doesn't are read whole.
     """
-    x, dtype = block.x, float_dtype()
-    wider = x.dtype.itemsize > dtype.itemsize or (
-        x.dtype.kind in "iu" and x.dtype.itemsize == dtype.itemsize
-    )
-    if not (wider and isinstance(x, np.ndarray) and x.ndim == 2 and len(x)):
-        return
-    known = isinstance(block.weight, np.ndarray) or (
-        isinstance(block.weight, jax.Array) and not isinstance(block.weight, jax.core.Tracer)
-    )
-    live = np.flatnonzero(block.weight) if known else np.arange(len(x))
-    if not len(live):
-        return
-    coarse, tiny = 64 * np.finfo(dtype).eps, np.finfo(dtype).tiny / np.finfo(dtype).eps
 
-    def extent(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        low, high = values.min(0).astype(np.float64), values.max(0).astype(np.float64)
-        size = np.maximum(-low, high)
-        return high - low, size, (size > 0) & (high - low < np.maximum(coarse * size, tiny))
+    def __init__(self) -> None:
+        self.low: Any = None
+        self.high: Any = None
 
-    with np.errstate(invalid="ignore", over="ignore"):
-        doubtful = np.flatnonzero(extent(x[live[:: -(-len(live) // _SAMPLE_ROWS)]])[2])
-        for column in doubtful:
-            spread, size, lost = extent(x[live, column] if known else x[:, column])
-            # Differences that small are the source's own rounding, in a column meant as constant.
-            if lost and spread > (x.dtype.kind == "f") * 4 * np.finfo(np.float64).eps * size:
+    def add(self, block: Block) -> None:
+        """Take in more rows."""
+        x, size = block.x, float_dtype().itemsize
+        narrows = x.dtype.itemsize >= (size if x.dtype.kind in "iu" else 2 * size)
+        if not (narrows and isinstance(x, np.ndarray) and x.ndim == 2):
+            return
+        weight = _fetched(block.weight) if not isinstance(block.weight, jax.core.Tracer) else None
+        live = np.flatnonzero(weight) if isinstance(weight, np.ndarray) else None
+        if not (count := len(x if live is None else live)):
+            return
+        spaced = slice(None, None, -(-count // _SAMPLE_ROWS))
+        sample = x[spaced if live is None else live[spaced]]
+        # Extended precision keeps the last digits of a 64-bit integer.
+        low, high = sample.min(0).astype(np.longdouble), sample.max(0).astype(np.longdouble)
+        self.low = low if self.low is None else np.minimum(self.low, low)
+        self.high = high if self.high is None else np.maximum(self.high, high)
+        if count > _SAMPLE_ROWS and len(columns := self._narrow()):
+            step = max(_SEARCH_ENTRIES // x.shape[1], 1)
+            for rows in (slice(start, start + step) for start in range(0, count, step)):
+                values = x[rows][:, columns] if live is None else x[np.ix_(live[rows], columns)]
+                self.low[columns] = np.minimum(self.low[columns], values.min(0))
+                self.high[columns] = np.maximum(self.high[columns], values.max(0))
+
+    def _narrow(self) -> np.ndarray:
+        """The columns whose range so far is too small for their size."""
+        limits, size = np.finfo(float_dtype()), np.maximum(-self.low, self.high)
+        least = np.maximum(64 * limits.eps * size, limits.tiny / limits.eps)
+        with np.errstate(invalid="ignore"):
+            return np.flatnonzero((size > 0) & (self.high - self.low < least))
+
+    def require_resolvable(self) -> None:
+        """Raise `ValueError` for a column that varies, but would reach the fit as a constant."""
+        for column in () if self.low is None else self._narrow():
+            low, high = self.low[column], self.high[column]
+            spread, size = float(high - low), float(max(-low, high))
+            # Less than this is a float's own rounding, in a column that is meant to be constant.
+            if spread > min(4 * np.finfo(np.float64).eps * size, 0.5):
+                wider = ", or turn on float64 with jax.config.update('jax_enable_x64', True)"
                 raise ValueError(
-                    f"X's column {column} varies by {spread:.3g} around {size:.3g}, which {dtype} "
-                    "can't resolve. Subtract the column's mean and rescale it, or turn on float64 "
-                    "with jax.config.update('jax_enable_x64', True)."
+                    f"X's column {column} varies by {spread:.3g} around {size:.3g}, which "
+                    f"{float_dtype()} can't resolve. Subtract the column's mean and rescale it"
+                    f"{wider if float_dtype() == np.float32 else ''}."
                 )

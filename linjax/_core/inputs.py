@@ -2,8 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import chex
 import jax
@@ -15,8 +14,11 @@ from .._numerics.host import HostRows
 from .._numerics.rows import AbstractRows, Block
 from .._numerics.sharded import device_rows
 from .._numerics.tracing import float_dtype, is_eager
-from .faults import refuse_labels, require_resolvable
+from .batches import Batches, is_batches
+from .faults import Extents, refuse_labels
 from .schema import Classes, Schema
+
+T = TypeVar("T")
 
 
 def as_array(name: str, value: Any) -> Any:
@@ -26,28 +28,53 @@ def as_array(name: str, value: Any) -> Any:
             f"{name} is sparse, and the core takes dense arrays. The estimators in linjax.sklearn "
             "read a sparse matrix a block at a time."
         )
-    if isinstance(value, list | tuple) and not is_eager():
-        value = jnp.asarray(value)
-    array = value if isinstance(value, jax.Array | LazyArray | np.memmap) else np.asarray(value)
-    if array.dtype == object:  # As from a frame that mixes numbers and booleans.
-        array = _from_objects(value)
+    array = _converted(name, value)
     if array.dtype.kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.floating):
+        text = array.dtype.kind in "OSU" and any(isinstance(a, str | bytes) for a in array.flat)
         raise TypeError(
-            f"{name} must hold real numbers, but has dtype {array.dtype}. Encode text and "
-            "categories as numbers first, and drop or impute missing values."
+            f"{name} must hold real numbers, but has dtype {array.dtype}"
+            f"{' and holds text' if text else ''}. Encode text, dates and categories as numbers."
         )
     return array
 
 
-def _from_objects(value: Any) -> np.ndarray:
-    """Numbers held as objects, or the objects themselves if some are not numbers."""
-    objects = np.asarray(value)
-    if any(isinstance(item, str | bytes) for item in objects[:1].flat):
-        return objects
+def _converted(name: str, value: Any) -> Any:
+    """An array of any dtype, in which missing values are NaN."""
+    if isinstance(value, jax.Array | LazyArray | np.memmap):
+        return value
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        return np.where(value.mask, np.nan, as_array(name, value.data))
+    if hasattr(value, "iloc"):
+        return _from_pandas(name, value)
     try:
-        return objects.astype(np.float64)
+        array = np.asarray(value)
+    except jax.errors.TracerArrayConversionError:
+        return jnp.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must be an array, with rows of one length: {error}") from None
+    return _from_objects(array)
+
+
+def _from_pandas(name: str, table: Any) -> np.ndarray:
+    """NumPy would read mixed or nullable columns as objects, one value at a time."""
+    if table.ndim == 1:
+        plain = isinstance(table.dtype, np.dtype) or not table.hasnans
+        return _from_objects(np.asarray(table) if plain else table.to_numpy(object, na_value=None))
+    dtypes = set(table.dtypes)
+    if len(dtypes) <= 1 and all(isinstance(d, np.dtype) and d.kind in "biuf" for d in dtypes):
+        return np.asarray(table)
+    columns = [as_array(f"{name}'s column {label!r}", column) for label, column in table.items()]
+    return np.stack(columns).T
+
+
+def _from_objects(array: np.ndarray) -> np.ndarray:
+    """Numbers held as objects become floats. Text stays, even if it spells a number."""
+    if array.dtype != object or any(issubclass(t, str | bytes) for t in set(map(type, array.flat))):
+        return array
+    try:
+        return array.astype(np.float64)
     except (TypeError, ValueError):
-        return objects
+        return array
 
 
 def require_shape(name: str, array: Any, shape: tuple[Any, ...], meaning: str) -> None:
@@ -58,12 +85,12 @@ def require_shape(name: str, array: Any, shape: tuple[Any, ...], meaning: str) -
         raise ValueError(f"{name} has shape {array.shape}, but must be {meaning}.") from None
 
 
-def _for_each_row(name: str, value: Any, size: int) -> Any:
+def _for_each_row(name: str, value: Any, size: int, hint: str = "") -> Any:
     if value is None:
         return None
     array = as_array(name, value)
     array = array[:, 0] if array.shape == (size, 1) else array
-    require_shape(name, array, (size,), f"({size},): one value for each row of X")
+    require_shape(name, array, (size,), f"({size},): one value for each row of X{hint}")
     return array
 
 
@@ -82,16 +109,22 @@ def _labels(schema: Schema, y: Any, size: int) -> Any:
             meaning = f"({size},) labels or ({size}, {labels.count}) soft labels"
             require_shape("y", y, (size, labels.count), meaning)
             return y
+        if y.shape == (size, labels.count):
+            return _for_each_row("y", y, size, ". This model takes no soft labels: use y.argmax(1)")
     return _for_each_row("y", y, size)
 
 
 def read_block(schema: Schema, X: Any, y: Any, weight: Any = None, offset: Any = None) -> Block:
     """Arrays whose shapes agree with each other and with the schema."""
     x = as_array("X", X)
+    if x.shape == (0,):
+        raise ValueError("X has no rows.")
     if schema.width is None:
         require_shape("X", x, (None, None, ...), "(rows, features)")
     else:
         meaning = f"(rows, {schema.width}), since the model has {schema.width} features"
+        if x.ndim == 1:
+            meaning += ". Use X[:, None] for one feature, or X[None] for one row"
         require_shape("X", x, (None, schema.width), meaning)
     size = len(x)
     return Block(
@@ -110,6 +143,16 @@ def on_host(x: Any) -> bool:
     return len(devices) == 1 and next(iter(devices)).platform == "cpu"
 
 
+def on_one_device(tree: T) -> T:
+    """A model that was fitted on a mesh, freed from it for use on this process's own rows."""
+
+    def freed(leaf: Any) -> Any:
+        on_mesh = isinstance(leaf, jax.Array) and isinstance(leaf.sharding, jax.NamedSharding)
+        return np.asarray(leaf) if on_mesh and jnp.issubdtype(leaf.dtype, jnp.number) else leaf
+
+    return jax.tree.map(freed, tree)
+
+
 def rows_of(block: Block) -> AbstractRows:
     """The runner that suits where the block's features are, with no stages yet."""
     x, shape = block.x, block.x.shape[1:]
@@ -126,75 +169,36 @@ def _to_host(block: Block) -> Block:
 
 def _narrowed(array: Any) -> Any:
     """JAX would wrap a large int64 around, where a float keeps its size."""
-    if isinstance(array, np.ndarray) and array.itemsize > 4:
+    if isinstance(array, np.ndarray) and (array.itemsize > 4 or not array.dtype.isnative):
         with np.errstate(over="ignore"):
             return array.astype(float_dtype(), copy=False)
     return array
 
 
-def is_batches(X: Any, y: Any) -> bool:
-    """Whether `X` yields `(X, y)` batches, as opposed to being an array or a nested list."""
-    if (
-        y is not None
-        or hasattr(X, "shape")
-        or not (isinstance(X, Iterable) or hasattr(X, "__getitem__"))
-    ):
-        return False
-    if isinstance(X, list | tuple):
-        return bool(X) and isinstance(X[0], list | tuple) and bool(X[0]) and np.ndim(X[0][0]) >= 2
-    return True
-
-
-@dataclasses.dataclass(frozen=True)
-class Batches:
-    """A user's batches, each checked as it comes."""
-
-    source: Any
-    schema: Schema
-
-    def __iter__(self) -> Iterator[Block]:
-        empty = True
-        for number, batch in enumerate(self.source):
-            try:
-                block = self._read(batch)
-            except (TypeError, ValueError) as error:
-                raise type(error)(f"Batch {number}: {error}") from None
-            empty &= not len(block.x)
-            yield block
-        if empty:
-            raise ValueError(
-                "The batches have no rows. If they had some on an earlier pass, they can be read "
-                "only once: pass a list, a loader, or an object whose __iter__ starts afresh."
-            )
-
-    def _read(self, batch: Any) -> Block:
-        if not isinstance(batch, list | tuple) or not 1 <= len(batch) <= 4:
-            raise TypeError("A batch must be a tuple (X, y) or (X, y, sample_weight).")
-        block = _to_host(read_block(self.schema, *(*batch, None)[: max(len(batch), 2)]))
-        require_resolvable(block)
-        return block
-
-
 def read_rows(
-    schema: Schema, X: Any, y: Any, weight: Any = None, offset: Any = None
+    schema: Schema, X: Any, y: Any, weight: Any = None, offset: Any = None, *, fitting: bool = True
 ) -> AbstractRows:
-    """The rows of arrays or batches, with the schema as their first stage."""
+    """The rows of arrays or batches, with the schema as their first stage.
+
+    For `fitting`, a column is refused if narrowing it would leave a constant.
+    """
+    extents = Extents() if fitting else None
     if not is_batches(X, y):
         block = read_block(schema, X, y, weight, offset)
         if not len(block.x):
             raise ValueError("X has no rows.")
-        require_resolvable(block)
+        if extents is not None:
+            extents.add(block)
+            extents.require_resolvable()
         return rows_of(block).then(schema)
-    if isinstance(X, Iterator):
-        raise TypeError(
-            "The batches are a one-shot iterator, but a fit may need a second pass. Pass a list, a "
-            "loader, or an object whose __iter__ starts afresh; or merge Moments.of(batch)."
-        )
+    batches = Batches(X, lambda *parts: _to_host(read_block(schema, *parts)), extents)
     if weight is not None or offset is not None:
         raise TypeError("With batches, put weights and offsets in each: (X, y, weight, offset).")
     if not is_eager():
-        raise TypeError("Batches are read from Python, so they can't be used under jit or grad.")
-    batches = Batches(X, schema)
+        raise TypeError(
+            "Batches are read from Python, so they can't be used under jit, grad or vmap. Pass X "
+            "and y as arrays, which may be sharded."
+        )
     first = rows_of(next(block for block in batches if len(block.x)))
     assert isinstance(first, HostRows)
     return dataclasses.replace(first, batches=batches).then(schema)
