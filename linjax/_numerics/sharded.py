@@ -5,6 +5,7 @@ it: a pass is then a `vmap` over as many runs of rows as there are devices, whic
 leaves where they lie. It would gather the rows for a plain loop over blocks.
 """
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable
@@ -141,3 +142,12 @@ def _merge_across(part: T, merge: Callable[[T, T], T], axes: tuple[str, ...]) ->
     parts = lax.psum(slots, axes)
     zeros = jax.tree.map(lambda a: jnp.zeros_like(a[0]), parts)
     return lax.scan(lambda total, part: (merge(total, part), None), zeros, parts)[0]
+
+
+def mesh_of(data: Block) -> contextlib.AbstractContextManager[Any]:
+    """A context in which new arrays join the data's explicit mesh, as with `jax.set_mesh`."""
+    meshes = (jax.typeof(array).sharding.mesh for array in jax.tree.leaves(data))
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None or not jax.sharding.get_abstract_mesh().empty:
+        return contextlib.nullcontext()
+    return jax.sharding.use_abstract_mesh(mesh)
