@@ -34,22 +34,30 @@ def _fetched(array: Any) -> Any:
     return np.asarray(array) if array.ndim == 1 or len(array.devices()) == 1 else array
 
 
+def row_of(array: Any, row: int) -> np.ndarray:
+    """One row, as a batch of one. From a sharded array it is the only row that travels."""
+    return np.asarray(_picked(array, row) if isinstance(array, jax.Array) else array[row : row + 1])
+
+
+@jax.jit
+def _picked(array: jax.Array, row: int) -> jax.Array:
+    chosen = jnp.expand_dims(jnp.arange(len(array)) == row, range(1, array.ndim))
+    return jnp.where(chosen, array, 0).sum(0, keepdims=True)
+
+
 @functools.partial(jax.jit, static_argnums=0)
-def _first_bad_row(domain: AbstractDomain, array: Any, weight: Any) -> tuple[jax.Array, jax.Array]:
-    """The row's position and values, found without gathering the others; the length if none."""
-    values, columns = array.astype(float_dtype()), tuple(range(1, array.ndim))
-    good = domain.contains(values).all(columns) | (False if weight is None else weight == 0)
-    position = jnp.arange(len(array))
-    row = jnp.where(good, len(array), position).min()
-    chosen = jnp.expand_dims(position == row, columns)
-    return row, jnp.where(chosen, values, 0).sum(0, keepdims=True)
+def _first_bad_row(domain: AbstractDomain, array: Any, weight: Any) -> jax.Array:
+    """The position of the first row that is outside the domain, or the length if none is."""
+    good = domain.contains(array.astype(float_dtype())).all(tuple(range(1, array.ndim)))
+    good = good if weight is None else good | (weight == 0)
+    return jnp.where(good, len(array), jnp.arange(len(array))).min()
 
 
 def _suspects(domain: AbstractDomain, array: Any, weight: Any) -> Iterator[tuple[int, Any, Any]]:
     """Runs of rows that may hold the first bad value: their start, values and deleted rows."""
     if isinstance(array, jax.Array) or isinstance(weight, jax.Array):
-        row, values = jax.device_get(_first_bad_row(domain, array, weight))
-        yield int(row), values, row == len(array)
+        if (row := int(_first_bad_row(domain, array, weight))) < len(array):
+            yield row, row_of(array, row), False
         return
     step = max(_SEARCH_ENTRIES // max(array[:1].size, 1), 1)
     for start in range(0, len(array), step):
