@@ -5,7 +5,6 @@ it: a pass is then a `vmap` over as many runs of rows as there are devices, whic
 leaves where they lie. It would gather the rows for a plain loop over blocks.
 """
 
-import contextlib
 import dataclasses
 import math
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from jaxtyping import Array, Bool, Int
 
 from .device import DeviceRows, _stacked
 from .rows import Block, add, as_pytree
+from .varying import varying
 
 T = TypeVar("T")
 
@@ -144,10 +144,23 @@ def _merge_across(part: T, merge: Callable[[T, T], T], axes: tuple[str, ...]) ->
     return lax.scan(lambda total, part: (merge(total, part), None), zeros, parts)[0]
 
 
-def mesh_of(data: Block) -> contextlib.AbstractContextManager[Any]:
-    """A context in which new arrays join the data's explicit mesh, as with `jax.set_mesh`."""
-    meshes = (jax.typeof(array).sharding.mesh for array in jax.tree.leaves(data))
+def on_mesh(function: Callable[[DeviceRows, Any], T], rows: DeviceRows, args: Any) -> T:
+    """Call a jitted `function`, in the way that the mesh of the rows needs, if they have one."""
+    meshes = (jax.typeof(array).sharding.mesh for array in jax.tree.leaves(rows.data))
     mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
-    if mesh is None or not jax.sharding.get_abstract_mesh().empty:
-        return contextlib.nullcontext()
-    return jax.sharding.use_abstract_mesh(mesh)
+    if mesh is None:
+        return function(*varying((rows, args), (rows, args)))
+    with jax.sharding.use_abstract_mesh(mesh):
+        if isinstance(rows, ShardedRows):
+            return function(rows, args)
+        # A `vmap` over fits may be what is sharded, which explicit axes can't follow through a fit.
+        leaves, structure = jax.tree.flatten((rows, args))
+        outputs = []
+
+        def flat(*leaves: Array) -> list[Array]:
+            leaves_out, output = jax.tree.flatten(function(*structure.unflatten(leaves)))
+            outputs.append(output)
+            return leaves_out
+
+        results = jax.sharding.auto_axes(flat, axes=mesh.explicit_axes, out_sharding=jax.P())(*leaves)
+        return outputs[0].unflatten(results)
