@@ -91,7 +91,9 @@ class ShardedRows(DeviceRows):
             runs = _stacked(self.data, -(-self.size // _count(self.mesh, self.mesh.auto_axes)))
             each = jax.vmap(local, (0, None, None), 0 if per_row else None, _RUNS)
             result = each(runs, self.stages, args)
-            return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), result) if per_row else result
+            return (
+                jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), result) if per_row else result
+            )
         split, whole = jax.P(self.axes), jax.P()
         return jax.shard_map(
             local,
@@ -162,5 +164,7 @@ def on_mesh(function: Callable[[DeviceRows, Any], T], rows: DeviceRows, args: An
             outputs.append(output)
             return leaves_out
 
-        results = jax.sharding.auto_axes(flat, axes=mesh.explicit_axes, out_sharding=jax.P())(*leaves)
+        results = jax.sharding.auto_axes(flat, axes=mesh.explicit_axes, out_sharding=jax.P())(
+            *leaves
+        )
         return outputs[0].unflatten(results)

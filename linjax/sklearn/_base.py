@@ -9,7 +9,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 
-from .._core.faults import _refuse_bad_values
+from .._core.faults import refuse_bad_values
 from .._core.model import replace
 from .._core.solution import Solution
 from .._fitting.solve import solve
@@ -124,7 +124,7 @@ class AbstractEstimator(ClassifierMixin, BaseEstimator):
         with jax.enable_x64(self._x64):
             values = np.array(getattr(model, method)(x))
             if np.isnan(values.min()):  # A bad feature makes its row's results NaN.
-                _refuse_bad_values(model._schema, Block(x), "")
+                refuse_bad_values(model._schema, Block(x), "")
                 raise ValueError("The scores overflow: some of X is far from the rows of the fit.")
         return values
 
