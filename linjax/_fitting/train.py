@@ -29,6 +29,7 @@ from .._numerics.rows import AbstractRows
 from .._numerics.tracing import Boxed, compiled, is_eager
 from .descent import Objective, TrainState, descend, start
 from .feeds import feed_of
+from .moments import Moments
 from .optimality import judge
 from .optimizers import Optimizer
 from .progress import new_bar
@@ -98,6 +99,8 @@ def train(
         ```
     """
     require_model(model)
+    if isinstance(X, Moments):
+        raise TypeError("train needs rows or batches. Moments are for solve.")
     rows, checked = model._read(X, y, sample_weight, keywords)
     if rows.size is None and not (batch_size is None and key is None):
         raise TypeError(
