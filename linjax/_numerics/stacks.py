@@ -39,17 +39,19 @@ def _length(stacked: Any) -> int:
     return len(next(filter(eqx.is_array, jax.tree.leaves(stacked))))
 
 
-def each(rows: AbstractRows, function: Callable[[Any], T], stacked: Any) -> T:
+def each(
+    rows: AbstractRows, function: Callable[[Any], T], stacked: Any, *, batched: bool = True
+) -> T:
     """Stack `function(item)`, which makes passes over `rows`, for the items of a stack.
 
     Host rows take them in turn. Traced rows take them under `vmap`, so that they share each pass,
-    in as few equal batches as keep the memory small.
+    in as few equal batches as keep the memory small; or in turn too, if not `batched`.
     """
     if isinstance(rows, HostRows):
         return stack([function(one) for one in unstack(stacked)])
     count = _length(stacked)
     entries = (min(rows.size or 0, COARSE_ROWS) + rows.width * (not rows.is_wide)) * rows.width
-    most = max(_BATCH_ENTRIES // entries, 1)
+    most = max(_BATCH_ENTRIES // entries, 1) if batched else 1
     size = max(size for size in range(1, min(most, count) + 1) if count % size == 0)
 
     def boxed(one: Boxed[Any]) -> Boxed[T]:
@@ -57,4 +59,7 @@ def each(rows: AbstractRows, function: Callable[[Any], T], stacked: Any) -> T:
 
     if size == count:
         return jax.vmap(boxed)(Boxed(stacked)).value
-    return lax.map(boxed, Boxed(stacked), batch_size=size).value
+    # JAX 0.10 can't transpose a scan with an unused result, unless a barrier makes its zeros real.
+    return lax.optimization_barrier(
+        lax.map(boxed, Boxed(stacked), batch_size=size if size > 1 else None)
+    ).value
