@@ -8,6 +8,7 @@ from ._analysis.table import Summary
 from ._analysis.tables import cross_coefficients, deviations
 from ._core.geometry import Hyperplane
 from ._core.solution import ConvergenceWarning, Solution, Status
+from ._fitting.cross_validation import CrossValidation, cross_validate
 from ._fitting.descent import TrainState
 from ._fitting.moments import Moments
 from ._fitting.solve import solve
@@ -36,6 +37,7 @@ __all__ = [
     "BernoulliNaiveBayes",
     "ConvergenceWarning",
     "CorrespondenceAnalysis",
+    "CrossValidation",
     "FisherDiscriminant",
     "GaussianNaiveBayes",
     "Hyperplane",
@@ -58,6 +60,7 @@ __all__ = [
     "Summary",
     "TrainState",
     "cross_coefficients",
+    "cross_validate",
     "deviations",
     "discriminant_analysis",
     "hat_matrix",
