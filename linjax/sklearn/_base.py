@@ -1,5 +1,6 @@
 """What every estimator does: read the data, run the core in its precision, and keep the model."""
 
+import dataclasses
 from typing import Any, ClassVar, Self
 
 import jax
@@ -10,7 +11,6 @@ from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 
 from .._core.faults import refuse_bad_values
-from .._core.model import replace
 from .._core.solution import Solution
 from .._fitting.solve import solve
 from .._numerics.rows import Block
@@ -102,7 +102,7 @@ class AbstractEstimator(ClassifierMixin, BaseEstimator):
         small = solve(
             self._unfitted(space.x.shape[1], model.num_classes), space.x, codes, **keywords
         )
-        return replace(small, model=jax.tree.map(space.lifted, small.model, model))
+        return dataclasses.replace(small, model=jax.tree.map(space.lifted, small.model, model))
 
     def _keep(self, solution: Solution) -> None:
         self.model_ = jax.tree.map(np.asarray, solution.model)
@@ -124,7 +124,7 @@ class AbstractEstimator(ClassifierMixin, BaseEstimator):
         with jax.enable_x64(self._x64):
             values = np.array(getattr(model, method)(x))
             if np.isnan(values.min()):  # A bad feature makes its row's results NaN.
-                refuse_bad_values(model._schema, Block(x), "")
+                refuse_bad_values(model._schema, Block(x))
                 raise ValueError("The scores overflow: some of X is far from the rows of the fit.")
         return values
 

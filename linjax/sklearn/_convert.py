@@ -33,7 +33,8 @@ def from_sklearn(estimator: Any) -> Any:
 
         from linjax.sklearn import from_sklearn
 
-        labels = jax.jit(from_sklearn(RidgeClassifier().fit(X, y)).predict)(X)
+        model = from_sklearn(RidgeClassifier().fit(X, y))
+        labels = eqx.filter_jit(model.predict)(X)
         ```
     """
     check_is_fitted(estimator)

@@ -37,7 +37,7 @@ class RowSpace:
         if weight is not None:
             matrix.data[np.repeat(weight == 0, np.diff(matrix.indptr))] = 0
         if not np.isfinite(matrix.data).all():
-            refuse_bad_values(Schema(rows.shape[1], None), Block(rows, None, weight), "")
+            refuse_bad_values(Schema(rows.shape[1], None), Block(rows, None, weight))
         by_size = np.argsort(-np.bincount(matrix.indices, np.abs(matrix.data), rows.shape[1]))
         self.largest, self.others = by_size[:size], by_size[size:]
         self.rest = matrix[:, self.others]
