@@ -17,13 +17,19 @@ SUITES = {
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all but sweep by default")
+parser.add_argument(
+    "suites", nargs="*", help=f"any of {', '.join(SUITES)}; all but sweep by default"
+)
 parser.add_argument("--only", default="", help="run only the jobs whose name holds this text")
 arguments = parser.parse_args()
 if unknown := set(arguments.suites) - set(SUITES):
     parser.error(f"no suite is called {unknown.pop()}")
 
-versions = (f"{name} {importlib.metadata.version(name)}" for name in ("jax", "scikit-learn", "glum"))
-print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, {', '.join(versions)}")
+versions = (
+    f"{name} {importlib.metadata.version(name)}" for name in ("jax", "scikit-learn", "glum")
+)
+print(
+    f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, {', '.join(versions)}"
+)
 for suite in arguments.suites or list(SUITES)[:-1]:
     SUITES[suite](arguments.only)

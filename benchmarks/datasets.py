@@ -46,7 +46,9 @@ def fashion_mnist():
     """Xiao, Rasul and Vollgraf's training set, from Debian's dataset-fashion-mnist."""
 
     def read(name, offset):
-        return np.frombuffer(gzip.decompress((FASHION / name).read_bytes()), np.uint8, offset=offset)
+        return np.frombuffer(
+            gzip.decompress((FASHION / name).read_bytes()), np.uint8, offset=offset
+        )
 
     images = read("train-images-idx3-ubyte.gz", 16).reshape(-1, 784)
     return images / np.float32(255), read("train-labels-idx1-ubyte.gz", 8).astype(int)

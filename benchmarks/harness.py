@@ -160,7 +160,12 @@ def run_job(job):
         if timing.reached and peer.counts and (best is None or timing.warm < best[1]):
             best = (peer.name, timing.warm)
     if best is not None:
-        peer, ratio = f"{seconds(best[1])} ({best[0]})", f"{best[1] / mine.warm:.2g}x" if best[1] < 10 * mine.warm else f"{best[1] / mine.warm:.0f}x"
+        peer, ratio = (
+            f"{seconds(best[1])} ({best[0]})",
+            f"{best[1] / mine.warm:.2g}x"
+            if best[1] < 10 * mine.warm
+            else f"{best[1] / mine.warm:.0f}x",
+        )
     elif stopped:
         peer, ratio = f"none within {seconds(stopped)}", f"over {stopped / mine.warm:.0f}x"
     else:

@@ -16,13 +16,20 @@ from .harness import Contender, Job
 
 
 def many_fits():
-    X, y = map(np.stack, zip(*(synthetic(200, 10, 2, seed=seed) for seed in range(1000)), strict=True))
-    batched = jax.jit(jax.vmap(lambda X, y: lj.solve(lj.LogisticRegression(10, 2), X, y, l2=1 / 200).model))
+    X, y = map(
+        np.stack, zip(*(synthetic(200, 10, 2, seed=seed) for seed in range(1000)), strict=True)
+    )
+    batched = jax.jit(
+        jax.vmap(lambda X, y: lj.solve(lj.LogisticRegression(10, 2), X, y, l2=1 / 200).model)
+    )
 
     def objective(fits):
         if not isinstance(fits, list):
             fits = [jax.tree.map(lambda a, i=i: np.asarray(a)[i], fits) for i in range(len(X))]
-        losses = (objectives.mean_loss(objectives.cross_entropy, *data, 1 / 200) for data in zip(X, y, strict=True))
+        losses = (
+            objectives.mean_loss(objectives.cross_entropy, *data, 1 / 200)
+            for data in zip(X, y, strict=True)
+        )
         return np.mean([loss(fit) for loss, fit in zip(losses, fits, strict=True)])
 
     def loop(solver, tol):
@@ -30,7 +37,11 @@ def many_fits():
         return [make().fit(*data) for data in zip(X, y, strict=True)]
 
     peers = (
-        Contender(f"scikit-learn {solver}", [functools.partial(loop, solver, tol) for tol in (1e-3, 1e-5)], objective)
+        Contender(
+            f"scikit-learn {solver}",
+            [functools.partial(loop, solver, tol) for tol in (1e-3, 1e-5)],
+            objective,
+        )
         for solver in ("lbfgs", "newton-cholesky", "liblinear")
     )
     return [Contender("linjax", [lambda: batched(X, y)], objective), *peers]
@@ -51,11 +62,19 @@ def logistic_search():
 
     def theirs(solver):
         return linear_model.LogisticRegressionCV(
-            Cs=np.sort(1 / (grid * 40_000)), cv=split, solver=solver, scoring="neg_log_loss", use_legacy_attributes=False
+            Cs=np.sort(1 / (grid * 40_000)),
+            cv=split,
+            solver=solver,
+            scoring="neg_log_loss",
+            use_legacy_attributes=False,
         ).fit(X, y)
 
     peers = (
-        Contender(f"LogisticRegressionCV {s}", [functools.partial(theirs, s)], lambda fit: -np.mean(fit.scores_))
+        Contender(
+            f"LogisticRegressionCV {s}",
+            [functools.partial(theirs, s)],
+            lambda fit: -np.mean(fit.scores_),
+        )
         for s in ("lbfgs", "newton-cholesky")
     )
     return [Contender("linjax", [ours], lambda result: np.mean(result.loss)), *peers]
@@ -65,7 +84,11 @@ def closed_form_search(model):
     """The objective is the best held-out accuracy."""
     X, y, folds, split, grid = _search_data()
     if model is lj.LeastSquaresClassifier:
-        keywords, peer, peer_grid = {"l2": grid}, linear_model.RidgeClassifier(), {"alpha": grid * 20_000}
+        keywords, peer, peer_grid = (
+            {"l2": grid},
+            linear_model.RidgeClassifier(),
+            {"alpha": grid * 20_000},
+        )
     else:
         keywords = peer_grid = {"shrinkage": grid}
         peer = discriminant_analysis.LinearDiscriminantAnalysis(solver="eigen")
@@ -133,10 +156,18 @@ def estimator(match, name):
 JOBS = [
     Job("1,000 logistic fits of 200 x 10", 25, many_fits),
     Job("5 folds x 20 penalties, logistic", 5, logistic_search),
-    Job("5 folds x 20 penalties, least squares", 50, lambda: closed_form_search(lj.LeastSquaresClassifier)),
+    Job(
+        "5 folds x 20 penalties, least squares",
+        50,
+        lambda: closed_form_search(lj.LeastSquaresClassifier),
+    ),
     Job("5 folds x 20 shrinkages, Fisher", 50, lambda: closed_form_search(lj.FisherDiscriminant)),
     Job("Gradient through a fit, logistic", 1 / 3, lambda: through_a_fit(lj.LogisticRegression)),
-    Job("Gradient through a fit, least squares", 1 / 3, lambda: through_a_fit(lj.LeastSquaresClassifier)),
+    Job(
+        "Gradient through a fit, least squares",
+        1 / 3,
+        lambda: through_a_fit(lj.LeastSquaresClassifier),
+    ),
     Job("Gradient through a fit, Fisher", 1 / 3, lambda: through_a_fit(lj.FisherDiscriminant)),
     Job("64 episodes of 25 x 1,600, with gradient", 1 / 1.5, episodes),
     Job("Estimator, logistic", 0.8, lambda: estimator(matches.logistic, "LogisticRegression")),

@@ -16,7 +16,9 @@ from . import objectives
 from .harness import Contender
 
 # scikit-learn-intelex is built for x86 only.
-INTELEX = importlib.util.find_spec("sklearnex") and importlib.import_module("sklearnex.linear_model")
+INTELEX = importlib.util.find_spec("sklearnex") and importlib.import_module(
+    "sklearnex.linear_model"
+)
 TOLERANCES = (1e-3, 1e-4, 1e-5, 1e-6, 1e-8)
 
 
@@ -91,7 +93,9 @@ def least_squares(X, y, *, against_intelex=False):
     peers = [direct("RidgeClassifier", linear_model.RidgeClassifier, X, y, signed)]
     for solver in ("lsqr", "sparse_cg"):
         make = functools.partial(linear_model.RidgeClassifier, solver=solver)
-        peers.append(iterative(f"RidgeClassifier {solver}", lambda t, m=make: m(tol=t), X, y, signed))
+        peers.append(
+            iterative(f"RidgeClassifier {solver}", lambda t, m=make: m(tol=t), X, y, signed)
+        )
     if INTELEX:
 
         def ridge():
@@ -105,7 +109,9 @@ def least_squares(X, y, *, against_intelex=False):
 def _discriminant(model, X, y, solvers):
     objective, make = objectives.log_loss(X, y), discriminant_analysis.LinearDiscriminantAnalysis
     solvers = ["svd"] if len(X) < 2 * X.shape[1] else solvers
-    peers = [direct(f"scikit-learn {s}", functools.partial(make, s), X, y, objective) for s in solvers]
+    peers = [
+        direct(f"scikit-learn {s}", functools.partial(make, s), X, y, objective) for s in solvers
+    ]
     return Match(sized(model, X, y), {}, objective, peers, X, y)
 
 
@@ -120,7 +126,10 @@ def lda(X, y):
 
 def _closed_form(model, peers, X, y):
     objective = objectives.log_loss(X, y)
-    peers = [direct(f"scikit-learn {name}".strip(), make, X, y, objective) for name, make in peers.items()]
+    peers = [
+        direct(f"scikit-learn {name}".strip(), make, X, y, objective)
+        for name, make in peers.items()
+    ]
     return Match(sized(model, X, y), {}, objective, peers, X, y)
 
 
@@ -154,7 +163,11 @@ class _Probit:
         self.options = {"method": method, "tol" if method == "newton" else "pgtol": tol}
 
     def fit(self, X, y):
-        parameters = sm.Probit(y, sm.add_constant(X), check_rank=False).fit(disp=0, skip_hessian=True, **self.options).params
+        parameters = (
+            sm.Probit(y, sm.add_constant(X), check_rank=False)
+            .fit(disp=0, skip_hessian=True, **self.options)
+            .params
+        )
         self.intercept_, self.coef_ = parameters[0], parameters[1:]
         return self
 
@@ -162,7 +175,9 @@ class _Probit:
 def glm(X, y, family):
     """Unpenalised. The labels only seed the responses of the two families that need others."""
     rng = np.random.default_rng(0)
-    predictor = (X - X.mean(0)) @ (rng.standard_normal(X.shape[1]) / X.std(0) / X.shape[1] ** 0.5) / 2
+    predictor = (
+        (X - X.mean(0)) @ (rng.standard_normal(X.shape[1]) / X.std(0) / X.shape[1] ** 0.5) / 2
+    )
     y = {
         "gaussian": (predictor + rng.standard_normal(len(X))).astype(X.dtype),
         "poisson": rng.poisson(np.exp(predictor.clip(-3, 3))).astype(X.dtype),
@@ -170,7 +185,9 @@ def glm(X, y, family):
     objective, peers = objectives.mean_loss(objectives.GLM_LOSSES[family], X, y), []
     if family == "gaussian":
         modules = {"intelex": INTELEX, "scikit-learn": linear_model}
-        peers = [direct(name, m.LinearRegression, X, y, objective) for name, m in modules.items() if m]
+        peers = [
+            direct(name, m.LinearRegression, X, y, objective) for name, m in modules.items() if m
+        ]
         makers = {"glum": _glum("normal", 0)}
     elif family == "logit":
         makers = _logistic_makers(1e-30, 2, X.shape[1]) | {"glum": _glum("binomial", 0)}
@@ -178,7 +195,9 @@ def glm(X, y, family):
         makers = {f"statsmodels {m}": functools.partial(_Probit, m) for m in ("lbfgs", "newton")}
     else:
         makers = {
-            f"scikit-learn {s}": lambda tol, s=s: linear_model.PoissonRegressor(alpha=0, solver=s, tol=tol, max_iter=1000)
+            f"scikit-learn {s}": lambda tol, s=s: linear_model.PoissonRegressor(
+                alpha=0, solver=s, tol=tol, max_iter=1000
+            )
             for s in ("lbfgs", "newton-cholesky")
         } | {"glum": _glum("poisson", 0)}
     peers += [iterative(name, make, X, y, objective) for name, make in makers.items()]
@@ -191,7 +210,14 @@ def _scheme(ours, theirs, X, y, l2, member_rows, objective):
         for name, make in _logistic_makers(l2 * member_rows, 2, X.shape[1]).items()
     ]
     classes = int(y.max()) + 1
-    return Match(lambda: ours(lj.LogisticRegression(X.shape[1], 2), classes), {"l2": l2}, objective, peers, X, y)
+    return Match(
+        lambda: ours(lj.LogisticRegression(X.shape[1], 2), classes),
+        {"l2": l2},
+        objective,
+        peers,
+        X,
+        y,
+    )
 
 
 def one_vs_rest(X, y):

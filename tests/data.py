@@ -7,6 +7,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import linjax as lj
+
 REFERENCE = Path(os.environ.get("LINJAX_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
 
@@ -36,3 +38,11 @@ def mixing(features, condition, *, seed=0):
     rng = np.random.default_rng(seed)
     left, right = np.linalg.qr(rng.standard_normal((2, features, features)))[0]
     return left * np.logspace(0, -np.log10(condition), features) @ right
+
+
+def vowel_errors(model):
+    """The training and test errors, as counts, of a model fitted to the vowel data."""
+    tables = reference("vowel_train"), reference("vowel_test")
+    train, test = ((table.drop(columns="y"), table["y"].to_numpy() - 1) for table in tables)
+    fitted = lj.solve(model, *train).model
+    return tuple(int((fitted.predict(X) != y).sum()) for X, y in (train, test))

@@ -19,10 +19,11 @@ from .._models.families import AbstractGLMFamily, Gaussian, Poisson
 from .._numerics.convex import curvature
 from .._numerics.convex.plan import Plan
 from .._numerics.convex.problem import AbstractFamily, Frame, Linear, scores_of
+from .._numerics.covariance import Blend
 from .._numerics.moments import Sums, class_sums, combine, gram
 from .._numerics.rows import AbstractRows, Block
 from .._numerics.tracing import epsilon, float_dtype, positive_or_one
-from .._numerics.whitening import Blend, Whitening, whiten
+from .._numerics.whitening import Whitening, whiten
 
 Matrix = Float[np.ndarray, "parameters parameters"]
 

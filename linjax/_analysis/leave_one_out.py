@@ -17,12 +17,12 @@ from .._models.lda import LinearDiscriminantAnalysis
 from .._models.least_squares import LeastSquaresClassifier
 from .._models.priors import log_priors
 from .._numerics import wide
+from .._numerics.covariance import Blend
 from .._numerics.discriminant import within_blend
 from .._numerics.gaussian import class_means
 from .._numerics.moments import Sums, class_sums
 from .._numerics.rows import AbstractRows, Block
 from .._numerics.tracing import attach, compiled, epsilon, is_eager, positive_or_one, precise, root
-from .._numerics.whitening import Blend
 from .leverage import Frame, narrowed, whitened_frame
 
 Scores = Float[Array, "rows classes"]

@@ -13,11 +13,12 @@ from .._core.running import report, run
 from .._core.schema import Schema
 from .._core.solution import Solution, conclude, sums_status
 from .._numerics import wide
+from .._numerics.covariance import Blend
 from .._numerics.limits import require_room
 from .._numerics.moments import Sums, class_sums, own
 from .._numerics.rows import AbstractRows, Block
 from .._numerics.tracing import compiled, precise
-from .._numerics.whitening import Blend, Whitening, whiten
+from .._numerics.whitening import Whitening, whiten
 
 
 class Frame(NamedTuple):

@@ -24,11 +24,11 @@ from .._core.schema import Classes, Schema
 from .._core.solution import Solution, Status, conclude, first_of, sums_status
 from .._numerics import discriminant
 from .._numerics.cholesky import diagonal, diagonal_matrix, inverse_factor
+from .._numerics.covariance import variance_floor
 from .._numerics.moments import Scatter, Sums, class_sums
 from .._numerics.rows import AbstractRows
 from .._numerics.shrinkage import ledoit_wolf
 from .._numerics.tracing import compiled, epsilon, float_dtype, positive_or_one, root
-from .._numerics.whitening import variance_floor
 from .priors import ABSENT, log_priors, nearness, replaced_log_priors
 
 

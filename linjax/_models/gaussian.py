@@ -10,12 +10,13 @@ from .._core.model import Options, replace
 from .._core.schema import Classes, Schema
 from .._core.solution import Solution, Status, conclude, first_of, sums_status
 from .._numerics import gaussian
+from .._numerics.covariance import Blend
 from .._numerics.gaussian import Precision
 from .._numerics.limits import require_room
 from .._numerics.moments import Sums, class_sums
 from .._numerics.rows import AbstractRows
 from .._numerics.tracing import compiled
-from .._numerics.whitening import Blend, Whitening
+from .._numerics.whitening import Whitening
 from .generative import AbstractGenerativeClassifier
 from .priors import log_priors
 

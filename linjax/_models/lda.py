@@ -12,16 +12,17 @@ from .._core.keywords import AUTO
 from .._core.model import AbstractLinearClassifier, class_scores
 from .._core.schema import Classes, Schema
 from .._core.solution import Solution
+from .._numerics.covariance import Blend
 from .._numerics.discriminant import within_blend
 from .._numerics.gaussian import Precision
 from .._numerics.moments import Scatter, Sums
 from .._numerics.rows import AbstractRows
 from .._numerics.shrinkage import ledoit_wolf
 from .._numerics.tracing import attach, compiled
-from .._numerics.whitening import Blend, whiten
+from .._numerics.whitening import whiten
 from . import generative
 from .gaussian import AbstractGaussianClassifier, initial_precision
-from .priors import _FEW_CLASSES, nearness
+from .priors import FEW_CLASSES, nearness
 
 
 class _Discriminants(NamedTuple):
@@ -96,7 +97,7 @@ class LinearDiscriminantAnalysis(AbstractLinearClassifier, AbstractGaussianClass
         whitened = support.kept(self.means - center) @ factor.T
         weights = support.kept_weights(whitened @ factor)
         linear = _Discriminants(center, weights, log_priors - (whitened**2).sum(1) / 2, log_priors)
-        if not 2 < self.num_classes <= _FEW_CLASSES:
+        if not 2 < self.num_classes <= FEW_CLASSES:
             return linear
         basis, centroids = jnp.linalg.qr(lax.stop_gradient(whitened.T))
         return linear._replace(axes=support.kept_weights(basis.T @ factor), centroids=centroids.T)

@@ -18,11 +18,12 @@ from .._core.model import (
 from .._core.schema import REALS, Classes, Schema
 from .._core.solution import Solution, Status, conclude, data_status, first_of, sums_status
 from .._numerics import wide
+from .._numerics.covariance import Blend
 from .._numerics.moments import Scatter, Sums, class_sums, target_sums
 from .._numerics.penalty import penalty
 from .._numerics.rows import AbstractRows, Block
 from .._numerics.tracing import compiled, positive_or_one
-from .._numerics.whitening import Blend, Whitening, whiten
+from .._numerics.whitening import Whitening, whiten
 from . import linear
 
 

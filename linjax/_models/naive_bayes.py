@@ -13,10 +13,10 @@ from .._core.model import AbstractLinearClassifier, Options, replace
 from .._core.schema import UNIT_INTERVAL, Classes, Schema
 from .._core.solution import Solution, conclude, data_status, sums_status
 from .._numerics import gaussian
+from .._numerics.covariance import standard_units, variance_floor
 from .._numerics.moments import Scatter, Sums, class_sums
 from .._numerics.rows import AbstractRows, Block
 from .._numerics.tracing import compiled, epsilon, positive_or_one
-from .._numerics.whitening import standard_units, variance_floor
 from . import generative, linear
 from .generative import AbstractGenerativeClassifier
 from .priors import log_priors

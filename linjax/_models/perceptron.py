@@ -214,7 +214,9 @@ class _Run(NamedTuple):
     @compiled
     def after(self, learner: _Learner) -> "_Run":
         """The run after one more epoch."""
-        more = learner.erred & (self.epochs + 1 < self.limit) & jnp.isfinite(learner.now.weight).all()
+        more = (
+            learner.erred & (self.epochs + 1 < self.limit) & jnp.isfinite(learner.now.weight).all()
+        )
         learner = learner._replace(erred=learner.erred & ~more)
         return _Run(learner, self.epochs + 1, self.limit, more)
 

@@ -15,7 +15,7 @@ from .._numerics.tracing import float_dtype, positive_or_one
 ABSENT = -1e30
 
 # Up to this many classes, distances to the centroids cost about as much as linear scores.
-_FEW_CLASSES = 64
+FEW_CLASSES = 64
 
 
 def log_priors(counts: Float[Array, " classes"]) -> Float[Array, " classes"]:
@@ -44,7 +44,7 @@ def nearness(
     plain distances lose it for a far row. So measure both from the row's nearest centroid.
     """
     linear = z @ centroids.T - (centroids**2).sum(1) / 2
-    if not 2 < len(centroids) <= _FEW_CLASSES:
+    if not 2 < len(centroids) <= FEW_CLASSES:
         return linear
     nearest = jax.lax.stop_gradient(linear).argmax(1)
     along = (z - centroids[nearest]) @ centroids.T

@@ -13,13 +13,14 @@ from .._core.schema import Classes, Schema
 from .._core.solution import Solution
 from .._numerics import gaussian
 from .._numerics.cholesky import diagonal_matrix
+from .._numerics.covariance import Blend, variance_floor
 from .._numerics.discriminant import within_blend
 from .._numerics.gaussian import Precision
 from .._numerics.moments import Scatter, Sums
 from .._numerics.rows import AbstractRows
 from .._numerics.shrinkage import ledoit_wolf
 from .._numerics.tracing import compiled, positive_or_one
-from .._numerics.whitening import Blend, variance_floor, whiten
+from .._numerics.whitening import whiten
 from . import generative
 from .gaussian import AbstractGaussianClassifier, initial_precision
 

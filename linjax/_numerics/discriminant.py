@@ -9,11 +9,12 @@ from jaxtyping import Array, Bool, Float
 
 from . import wide
 from .cholesky import diagonal_matrix, inverse_factor
+from .covariance import Blend, variance_floor
 from .eigen import gram_eigh
 from .moments import Sums, class_sums
 from .rows import AbstractRows, Block
 from .tracing import compiled, epsilon, positive_or_one, root
-from .whitening import Blend, Whitening, variance_floor, whiten
+from .whitening import Whitening, whiten
 
 Directions = Float[Array, "directions features"]
 

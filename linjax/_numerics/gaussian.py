@@ -11,10 +11,11 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .cholesky import diagonal
+from .covariance import Blend, variance_floor
 from .moments import Sums, own
 from .rows import Block
 from .tracing import float_dtype, positive_or_one, root
-from .whitening import Blend, Whitening, variance_floor
+from .whitening import Whitening
 
 Vectors = Float[Array, "*count features"]
 Factors = Float[Array, "*groups features features"]

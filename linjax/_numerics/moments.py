@@ -5,7 +5,7 @@ merge by Chan's formula. So sorted classes, large offsets and extreme units all 
 """
 
 import dataclasses
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -191,7 +191,7 @@ class _ClassSums:
         if self.scatter == "pooled":
             scatter = gram(z)[None]
         elif self.scatter == "per_class":
-            scatter = _class_grams(z, y, classes)
+            scatter = class_grams(z, y, classes)
         elif classes > _MANY_CLASSES:
             scatter = jax.ops.segment_sum(z * z, y, classes)
         else:
@@ -199,8 +199,13 @@ class _ClassSums:
         return Sums(counts, anchor, residual, unit, scatter), z
 
 
-def _class_grams(z: Float[Array, "rows features"], y: Int[Array, " rows"], classes: int) -> Array:
-    """Sort the rows into short runs of one class each, so that each row enters one product."""
+def class_grams(
+    z: Float[Array, "rows features"], y: Int[Array, " rows"], classes: int, factors: Any = None
+) -> Float[Array, "classes features features"]:
+    """Each class's `gram`, of its rows times its entry of `factors` if there are any.
+
+    The rows are sorted into short runs of one class each, so that each row enters one product.
+    """
     size = len(z)
     run = min(max(size // (4 * classes), 1), 256)
     counts = jnp.bincount(y, length=classes)
@@ -213,6 +218,7 @@ def _class_grams(z: Float[Array, "rows features"], y: Int[Array, " rows"], class
 
     def add_run(totals: Array, item: tuple[Array, Array]) -> tuple[Array, None]:
         k, rows = item
+        rows = rows if factors is None else rows @ factors[k].T
         return lax.dynamic_update_index_in_dim(totals, totals[k] + gram(rows), k, 0), None
 
     zeros = jnp.zeros((classes, z.shape[1], z.shape[1]), z.dtype)

@@ -11,11 +11,12 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .. import wide
 from ..cholesky import diagonal_matrix
+from ..covariance import Blend, standard_units
 from ..limits import MAX_ENTRIES
 from ..moments import Sums, target_sums
 from ..rows import AbstractRows, Block
 from ..tracing import compiled, epsilon, is_eager
-from ..whitening import Blend, Whitening, standard_units, whiten
+from ..whitening import Whitening, whiten
 from . import descent, implicit
 from .descent import Limits, State
 from .plan import Plan, choose
@@ -205,7 +206,7 @@ def _prepare(
     unpenalised = (l2 == 0) & (l1 is None or l1 == 0) & (not family.quadratic)
     limits = Limits(
         jnp.int32(100 if plan.exact else 2000) if max_steps is None else max_steps,
-        epsilon() ** (1.5 if plan.kind == "coupled" else 1.5) if tol is None else tol,
+        epsilon() ** (1.5 if plan.kind == "coupled" else 1.4) if tol is None else tol,
         unpenalised * epsilon() ** 1.5 * jnp.maximum(loss, epsilon()),
     )
     state = descent.begin(problem, plan, settled(fallback), loss, settled(point))

@@ -1,0 +1,98 @@
+"""The second pass: measure the rows again in whitened coordinates, where rounding does no harm."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool
+
+from . import cholesky
+from .cholesky import diagonal, inflation
+from .covariance import Covariance, Matrices, Matrix
+from .moments import Sums, class_grams, gram, own
+from .rows import AbstractRows, Block
+from .tracing import compiled, root
+
+_MAX_PASSES = 3
+
+
+class Refinement(NamedTuple):
+    """A whitening factor so far, and whether another pass would improve it."""
+
+    factor: Matrices
+    passes: Array
+    more: Bool[Array, ""]
+
+
+def refine(
+    rows: AbstractRows, sums: Sums, scale: Array, covariance: Covariance, state: Refinement
+) -> Matrices:
+    """Measure the rows in whitened coordinates and whiten what is left, until little is."""
+
+    def once_more(state: Refinement) -> Refinement:
+        frame = (sums.anchor, sums.residual, scale)
+        if len(state.factor) == 1:
+            measured = rows.sum(_measure, frame, covariance.mix, state.factor)
+        else:
+            common = _common_factor(covariance)
+            parts = rows.sum(_measure_classes, frame, common, state.factor, coarse=True)
+            measured = _mixed(*parts, covariance.mix, common, state.factor)
+        return _correct(state, covariance, measured)
+
+    return rows.loop(lambda state: state.more, once_more, state).factor
+
+
+def begin(covariance: Covariance) -> tuple[Covariance, Refinement]:
+    """The arguments of `refine`, with the factor that one pass gives."""
+    matrices = covariance.matrices()
+    factor = cholesky.safe_inverse_factor(matrices)
+    more = inflation(factor, diagonal(matrices)).max() > 3 * matrices.shape[-1]
+    return covariance, Refinement(factor, jnp.int32(0), more)
+
+
+def _residuals(block: Block, anchor: Array, residual: Array, scale: Array) -> tuple[Array, Array]:
+    """The rows less their class means, standardised and weighted; and their classes."""
+    y = block.y if len(anchor) > 1 else jnp.zeros(len(block.x), jnp.int32)
+    centred = ((block.x - own(anchor, y)) - own(residual, y)) * (1 / scale)
+    return jnp.where((block.weight == 0)[:, None], 0, centred) * root(block.weight)[:, None], y
+
+
+def _measure(block: Block, frame: tuple, mix: Array, factor: Matrices) -> Matrices:
+    residuals, y = _residuals(block, *frame)
+    return gram((residuals * root(mix[0])[y][:, None]) @ factor[0].T)[None]
+
+
+@compiled
+def _common_factor(covariance: Covariance) -> Matrix:
+    return cholesky.safe_inverse_factor(covariance.matrices().mean(0))
+
+
+def _measure_classes(
+    block: Block, frame: tuple, common: Matrix, factor: Matrices
+) -> tuple[Matrices, Matrix]:
+    """Each class's scatter in its own coordinates, and their sum in `common` ones."""
+    residuals, y = _residuals(block, *frame)
+    return class_grams(residuals, y, len(factor), factor), gram(residuals @ common.T)
+
+
+@compiled
+def _mixed(
+    each: Matrices, pooled: Matrix, mix: Array, common: Matrix, factor: Matrices
+) -> Matrices:
+    """The groups' scatters, at a cost for each row that doesn't grow with their number."""
+    shared = diagonal(jnp.roll(mix, 1, 1))[:, None, None]
+    stacked = factor.reshape(-1, len(common))
+    change = lax.linalg.triangular_solve(common, stacked, lower=True).reshape(factor.shape)
+    return (diagonal(mix)[:, None, None] - shared) * each + shared * (change @ pooled @ change.mT)
+
+
+@compiled
+def _correct(state: Refinement, covariance: Covariance, measured: Matrices) -> Refinement:
+    factor = state.factor
+    means = covariance.means @ factor.mT
+    left = measured + means.mT @ means + factor @ covariance.ridge @ factor.mT
+    correction = cholesky.safe_inverse_factor(left)
+    more = inflation(correction, diagonal(left)).max() > 10 * left.shape[-1]
+    return Refinement(
+        correction @ factor, state.passes + 1, more & (state.passes + 1 < _MAX_PASSES)
+    )
