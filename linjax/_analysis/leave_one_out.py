@@ -10,12 +10,13 @@ from jaxtyping import Array, Bool, Float
 
 from .._core.model import AbstractClassifier, Options, class_scores
 from .._core.running import report, run
-from .._core.solution import Solution, conclude, data_status
+from .._core.solution import Solution, conclude
 from .._fitting.solve import fit
 from .._models.generative import outputs
 from .._models.lda import LinearDiscriminantAnalysis
 from .._models.least_squares import LeastSquaresClassifier
 from .._models.priors import log_priors
+from .._models.tally import Tally, tally
 from .._numerics import wide
 from .._numerics.covariance import Blend
 from .._numerics.discriminant import within_blend
@@ -86,7 +87,7 @@ def _divisor(remainder: Array) -> tuple[Array, Array]:
 def _least_squares(
     rows: AbstractRows, model: LeastSquaresClassifier, l2: Any
 ) -> tuple[Updated, Solution]:
-    solution = _checked(*rows.sum(_class_weights, model))
+    solution = _checked(rows.sum(_totals, model), tally(rows, model._schema))
     counts = solution.model
     if rows.is_wide:
         block = rows.whole()
@@ -100,14 +101,13 @@ def _least_squares(
     return rows.map(_primal_update, model, counts, frame, products), solution
 
 
-def _class_weights(block: Block, model: LeastSquaresClassifier) -> tuple[Array, Array, Array]:
-    t = model._indicators(block)
-    return t @ block.weight, jnp.abs(t) @ block.weight, (~jnp.isfinite(block.x)).sum()
+def _totals(block: Block, model: LeastSquaresClassifier) -> Float[Array, " classes"]:
+    return model._indicators(block) @ block.weight
 
 
 @compiled
-def _checked(counts: Array, sizes: Array, num_bad: Array) -> Solution[Array]:
-    return conclude(counts, jnp.zeros(()), data_status(sizes, num_bad == 0))
+def _checked(totals: Array, data: Tally) -> Solution[Array]:
+    return conclude(totals, jnp.zeros(()), data.status())
 
 
 def _products(block: Block, model: LeastSquaresClassifier, frame: Frame) -> Array:

@@ -4,6 +4,7 @@ import abc
 from typing import Any, Self
 
 import equinox as eqx
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._core.model import Options, replace
@@ -36,7 +37,7 @@ class AbstractGaussianClassifier(AbstractGenerativeClassifier):
     precision: eqx.AbstractVar[Precision]
 
     @abc.abstractmethod
-    def _blend(self, sums: Sums, **keywords: Any) -> Blend:
+    def _blend(self, counts: Float[Array, " classes"], **keywords: Any) -> Blend:
         """How `C_k` is made of the classes' scatters, for `_loss` and `_solve` alike."""
 
     @property
@@ -55,11 +56,13 @@ class AbstractGaussianClassifier(AbstractGenerativeClassifier):
 
     # The loss
 
-    def _loss(self, rows: AbstractRows, **keywords: Any) -> Float[Array, ""]:
+    def _loss(self, rows: AbstractRows, *, sizes: Any = None, **keywords: Any) -> Float[Array, ""]:
+        """`sizes` are the classes' in all the data, where those of a minibatch would bias it."""
         sums = class_sums(rows, self.num_classes, "diagonal")
-        blend = self._blend(sums, **keywords)
+        counts = sums.counts if sizes is None else _expected_counts(sums, sizes)
+        blend = self._blend(counts, **keywords)
         measured = rows.sum(gaussian.scatter_traces, self.means, blend.mix, *self._factors())
-        return self._blend_loss(sums, blend, measured)
+        return self._blend_loss(sums, counts, blend, measured)
 
     @compiled
     def _factors(self) -> tuple[Float[Array, "groups features features"], gaussian.Support]:
@@ -67,9 +70,9 @@ class AbstractGaussianClassifier(AbstractGenerativeClassifier):
         return factor.reshape(-1, *factor.shape[-2:]), self.precision.support
 
     @compiled
-    def _blend_loss(self, sums: Sums, blend: Blend, measured: Array) -> Float[Array, ""]:
+    def _blend_loss(self, sums: Sums, counts: Array, blend: Blend, measured: Array) -> Array:
         traces = gaussian.blend_traces(self.precision, self.means, sums, blend, measured)
-        return self._likelihood(sums.priors, traces)
+        return self._likelihood(counts / counts.sum(), traces)
 
     def _likelihood(self, shares: Float[Array, " classes"], traces: Any) -> Float[Array, ""]:
         densities = traces / 2 - self.precision.log_normaliser
@@ -89,8 +92,13 @@ class AbstractGaussianClassifier(AbstractGenerativeClassifier):
             precision=self.precision.fitted(whitening),
         )
         loss = model._likelihood(sums.priors, self.means.shape[1])  # There, Q C is the identity.
-        status = first_of((whitening.inaccurate, Status.ill_conditioned))
+        status = first_of((whitening.inaccurate | jnp.isnan(loss), Status.ill_conditioned))
         return conclude(model, loss, sums_status(sums, otherwise=status))
+
+
+@compiled
+def _expected_counts(sums: Sums, sizes: Float[Array, " classes"]) -> Float[Array, " classes"]:
+    return sizes / sizes.sum() * sums.total_weight
 
 
 def initial_precision(*shape: int) -> Precision:

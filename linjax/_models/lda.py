@@ -130,8 +130,8 @@ class LinearDiscriminantAnalysis(AbstractLinearClassifier, AbstractGaussianClass
             return keywords
         return keywords | {"shrinkage": ledoit_wolf(rows, self.num_classes)}
 
-    def _blend(self, sums: Sums, *, l2: Any, shrinkage: Any) -> Blend:
-        return within_blend(l2, shrinkage)._replace(mix=_pooled(sums.counts))
+    def _blend(self, counts: Array, *, l2: Any, shrinkage: Any) -> Blend:
+        return within_blend(l2, shrinkage)._replace(mix=_pooled(counts))
 
     def _from_sums(self, sums: Sums, rows: AbstractRows | None, **keywords: Any) -> Solution[Self]:
         return self._from_whitening(sums, whiten(rows, sums, within_blend(**keywords), "solution"))

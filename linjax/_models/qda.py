@@ -23,6 +23,7 @@ from .._numerics.tracing import compiled, positive_or_one
 from .._numerics.whitening import whiten
 from . import generative
 from .gaussian import AbstractGaussianClassifier, initial_precision
+from .tally import tally
 
 
 class _Quadratics(NamedTuple):
@@ -109,15 +110,19 @@ class QuadraticDiscriminantAnalysis(AbstractGaussianClassifier):
     # The covariances
 
     def _resolve(self, rows: AbstractRows, keywords: dict[str, Any]) -> dict[str, Any]:
+        if keywords["pooling"] is not None:
+            keywords = keywords | {"sizes": tally(rows, self._schema).counts}
         if keywords["shrinkage"] is not AUTO:
             return keywords
         return keywords | {"shrinkage": ledoit_wolf(rows, self.num_classes, per_class=True)}
 
-    def _blend(self, sums: Sums, *, l2: Any, shrinkage: Any, pooling: Any) -> Blend:
-        return within_blend(l2, shrinkage)._replace(mix=_mix(sums.counts, pooling))
+    def _blend(self, counts: Array, *, l2: Any, shrinkage: Any, pooling: Any) -> Blend:
+        return within_blend(l2, shrinkage)._replace(mix=_mix(counts, pooling))
 
-    def _from_sums(self, sums: Sums, rows: AbstractRows | None, **keywords: Any) -> Solution[Self]:
-        whitening = whiten(rows, sums, self._blend(sums, **keywords), "density")
+    def _from_sums(
+        self, sums: Sums, rows: AbstractRows | None, *, sizes: Any = None, **keywords: Any
+    ) -> Solution[Self]:
+        whitening = whiten(rows, sums, self._blend(sums.counts, **keywords), "density")
         return self._from_whitening(sums, whitening)
 
 
