@@ -11,7 +11,7 @@ from statsmodels.datasets import anes96
 import linjax as lj
 from linjax import plot
 
-PARTIES = ["strong D", "weak D", "leans D", "independent", "leans R", "weak R", "strong R"]
+PARTIES = ["strong Democrat", "Democrat", "independent", "Republican", "strong Republican"]
 VIEWS = ["far left", "left", "centre-left", "centre", "centre-right", "right", "far right"]
 ITEMS = {
     "PID": "party",
@@ -26,7 +26,8 @@ codes = (survey[list(ITEMS)] - survey[list(ITEMS)].min()).to_numpy(int)
 levels, vote = codes.max(0) + 1, survey["vote"].to_numpy(int)
 
 # Two questions: their table of counts.
-table = pd.crosstab(survey["PID"], survey["selfLR"])
+party = survey["PID"].map({0: 0, 1: 1, 2: 1, 3: 2, 4: 3, 5: 3, 6: 4})  # Leaners join their party.
+table = pd.crosstab(party, survey["selfLR"])
 pair = lj.solve(lj.CorrespondenceAnalysis(*table.shape, num_components=2), table).model
 print(
     f"Party by views: two axes hold {pair.eigenvalues.sum() / pair.total_inertia:.0%} of the inertia."

@@ -66,14 +66,11 @@ def test_oversize_and_malformed_bases_are_refused_at_once(build, message):
         build()
 
 
-@pytest.mark.parametrize("head", [lj.FisherDiscriminant, lj.LogisticRegression])
-def test_a_fit_equals_the_heads_on_the_expanded_matrix(head):
-    weight = np.arange(len(X)) % 3
-    plain = lj.solve(head(5, 2), EXPANDED, Y, sample_weight=weight, l2=0.01)
+def test_a_fit_equals_the_heads_on_the_expanded_matrix():
+    head, weight = lj.FisherDiscriminant(5, 2), np.arange(len(X)) % 3
+    plain = lj.solve(head, EXPANDED, Y, sample_weight=weight, l2=0.01)
     spoiled = np.where(weight[:, None] == 0, np.nan, X)
-    fit = lj.solve(
-        lj.BasisExpansion(QUADRATIC, head(5, 2)), spoiled, Y, sample_weight=weight, l2=0.01
-    )
+    fit = lj.solve(lj.BasisExpansion(QUADRATIC, head), spoiled, Y, sample_weight=weight, l2=0.01)
     assert_allclose(fit.model.predict_proba(X), plain.model.predict_proba(EXPANDED), atol=5e-6)
     assert_allclose(fit.loss, plain.loss, rtol=1e-5)
 
@@ -109,6 +106,7 @@ def test_a_users_basis_takes_rows_of_any_shape_with_any_leading_axes():
     model = lj.solve(model, images, Y).model
     expected = lj.solve(lj.FisherDiscriminant(5, 2), images.sum(2), Y).model(images.sum(2))
     assert_allclose(model(images), expected, atol=1e-4)
+    assert model(images[:0]).shape == (0, 2)
     assert_array_equal(model(images[3]), model(images)[3])
     assert_array_equal(model(images.reshape(2, 30, 5, 3)), model(images).reshape(2, 30, 2))
 

@@ -18,6 +18,7 @@ from .._core.model import AbstractClassifier, AbstractModel, Options, replace
 from .._core.running import per_row
 from .._core.schema import Schema
 from .._core.solution import Solution
+from .._numerics.device import DeviceRows
 from .._numerics.limits import require_room
 from .._numerics.rows import AbstractRows, Block
 from .._numerics.tracing import Boxed, float_dtype, select
@@ -78,8 +79,9 @@ class BasisExpansion(AbstractClassifier):
 
     def _through(self, method: str, x: Array, offset: Array | None = None) -> Array:
         """The head's `method` of the features of `x`, which are made a block at a time."""
-        rows = self._expanded(rows_of(Block(x, offset=offset)))
-        return rows.map(_of_head, Boxed((self.head, method)))
+        block = Block(x, offset=offset)
+        rows = rows_of(block) if len(x) else DeviceRows(block, 1)
+        return self._expanded(rows).map(_of_head, Boxed((self.head, method)))
 
     def _scores(self, x: Float[Array, "rows ..."]) -> Float[Array, "rows classes"]:
         return self._through("_scores", x)
