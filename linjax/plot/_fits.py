@@ -7,8 +7,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
+from .._analysis.table import RATIOS, Summary
 from .._core.model import require_choice
 from .._core.solution import Solution
+from .._fitting.cross_validation import CrossValidation
 from ._drawing import GUIDE, PLAIN, add_legend, axes_or_new, colours, read_names
 
 
@@ -52,7 +54,7 @@ def training_curve(
 
 
 def cross_validation_curve(
-    result: Any,
+    result: CrossValidation,
     *,
     keyword: str | None = None,
     metric: Literal["loss", "accuracy"] = "loss",
@@ -99,18 +101,19 @@ def cross_validation_curve(
             ax.set_xscale("log")
         else:
             ax.set_xscale("symlog", linthresh=positive.min())
+            ax.set_xlim(-positive.min() / 5, 1.5 * positive.max())
     ax.set(xlabel=keyword, ylabel=f"Held-out {metric}")
     add_legend(ax)
     return ax
 
 
 def odds_ratios(
-    summary: Any, *, class_names: Iterable[Any] | None = None, ax: Axes | None = None
+    summary: Summary, *, class_names: Iterable[Any] | None = None, ax: Axes | None = None
 ) -> Axes:
     """Draw each feature's odds ratio and its confidence interval, on a logarithmic scale.
 
     Args:
-        summary: What `summary` returned. The bias is left out.
+        summary: What `summary` returned. The bias is left out; a Poisson fit gives rate ratios.
         class_names: For more than two classes, a name for each, the reference class included.
         ax: Where to draw.
 
@@ -122,7 +125,9 @@ def odds_ratios(
         plot.odds_ratios(lj.summary(model, X, y == 1))
         ```
     """
-    names = list(summary.names)[1:]
+    if summary.family not in RATIOS:
+        raise ValueError(f"The coefficients of the {summary.family} family are not log ratios.")
+    names, title = summary.names[1:], f"{RATIOS[summary.family].capitalize()} (95% interval)"
     ratios = np.atleast_2d(np.asarray(summary.odds_ratio, float))[:, 1:]
     intervals = np.exp(np.asarray(summary.interval, float).reshape(len(ratios), -1, 2)[:, 1:])
     classes = read_names("class_names", class_names, len(ratios) + 1, "class")
@@ -135,7 +140,7 @@ def odds_ratios(
     for place in places[np.isnan(ratios).all(0)]:
         ax.text(1, place, " not identified", va="center", color="0.4", fontsize="small")
     ax.axvline(1, **GUIDE)
-    ax.set(xscale="log", xlabel="Odds ratio for one unit", ylim=(len(names) - 0.5, -0.5))
+    ax.set(xscale="log", xlabel=title, ylim=(len(names) - 0.5, -0.5))
     low, high = ax.get_xlim()
     if high < 1000 * low:  # Powers of ten would be too few.
         steps = LogLocator(subs=(1, 2, 5)) if high > 10 * low else MaxNLocator(6)

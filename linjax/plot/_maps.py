@@ -7,7 +7,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
 from matplotlib.patches import Rectangle
+from matplotlib.ticker import MaxNLocator
 
+from .._models.correspondence import CorrespondenceAnalysis
+from .._models.multiple_correspondence import QuantificationIII
 from ._drawing import GUIDE, PLAIN, add_legend, axes_or_new, colours, read_names
 
 _MARKERS = "os^Dv<>"
@@ -124,7 +127,7 @@ def projection(
 
 
 def correspondence_map(
-    model: Any,
+    model: CorrespondenceAnalysis | QuantificationIII,
     *,
     row_names: Iterable[Any] | None = None,
     column_names: Iterable[Any] | None = None,
@@ -137,7 +140,8 @@ def correspondence_map(
     lies in the axes shown. A row and a column share only a direction.
 
     Args:
-        model: A fitted `CorrespondenceAnalysis`.
+        model: A fitted `CorrespondenceAnalysis`; or a `QuantificationIII`, which keeps only its
+            columns: the categories of all the items, in order.
         row_names: A name for each row, such as a frame's `index`.
         column_names: A name for each column.
         components: The one or two axes to show, counted from 0. By default the leading ones.
@@ -152,44 +156,39 @@ def correspondence_map(
         plot.correspondence_map(model, row_names="abc", column_names="xyz")
         ```
     """
-    if not hasattr(model, "row_scores"):
-        raise TypeError(f"The model must be a CorrespondenceAnalysis, not {type(model).__name__}.")
+    if isinstance(model, CorrespondenceAnalysis):
+        sides = [("row", model.rows, row_names), ("column", model.columns, column_names)]
+    elif isinstance(model, QuantificationIII) and row_names is None:
+        sides = [("column", model.categories, column_names)]
+    else:
+        raise TypeError(
+            "A map needs a CorrespondenceAnalysis, or a QuantificationIII and no row_names. For "
+            "rows of data, use projection."
+        )
     eigenvalues = np.asarray(model.eigenvalues)
     shown = _read_components(components, len(eigenvalues))
-    sides = [
-        (side, np.asarray(scores), read_names(f"{side}_names", names, len(scores), side))
-        for side, scores, names in (
-            ("row", model.row_scores, row_names),
-            ("column", model.column_scores, column_names),
-        )
-    ]
     ax = axes_or_new(ax)
-    # Rows are named above their points and columns below, since the two often coincide.
-    for (side, scores, names), colour, marker, up in zip(
-        sides, colours(2), "o^", (1, -1), strict=True
+    padding = ((0, 0), (0, 2 - len(shown)))
+    places = [np.pad(np.asarray(side.coordinates)[:, shown], padding) for _, side, _ in sides]
+    everything = np.concatenate(places)
+    for (side, _, given), points, colour, marker in zip(
+        sides, places, colours(2), "o^", strict=False
     ):
-        points = np.zeros((len(scores), 2))
-        points[:, : len(shown)] = scores[:, shown] * np.sqrt(eigenvalues[shown])
+        names = read_names(f"{side}_names", given, len(points), side)
         ax.scatter(*points.T, color=colour, marker=marker, label=f"{side}s", zorder=3)
         for name, point in zip(names, points, strict=True):
-            ax.annotate(
-                name,
-                point,
-                (0, 5 * up),
-                textcoords="offset points",
-                ha="center",
-                va="bottom" if up > 0 else "top",
-                color=colour,
-                fontsize="small",
-                **PLAIN,
-            )
+            # A name goes on the side away from the nearest point; if level, a row's goes above.
+            away = point - everything
+            rise = away[np.argpartition((away**2).sum(1), 1)[:2], 1].sum()
+            _name_point(ax, name, point, colour, above=rise > 0 if rise else side == "row")
     ax.axhline(0, **GUIDE)
     ax.axvline(0, **GUIDE)
     ax.margins(0.12)
     ax.set_aspect("equal", adjustable="datalim")
     shares = eigenvalues / (float(model.total_inertia) or 1)
     _name_axes(ax, [f"Axis {s + 1} ({shares[s]:.1%} of the inertia)" for s in shown])
-    add_legend(ax)
+    if len(sides) > 1:
+        add_legend(ax)
     return ax
 
 
@@ -232,6 +231,7 @@ def _scatter(ax: Axes, points: np.ndarray, codes: np.ndarray | None, names: list
 
 def _histograms(ax: Axes, values: np.ndarray, codes: np.ndarray | None, names: list[str]) -> None:
     count = int(np.clip(2 * len(values) ** 0.5, 10, 60))
+    ax.yaxis.set_major_locator(MaxNLocator("auto", integer=True))
     edges = np.histogram_bin_edges(values[np.isfinite(values)], count)
     if codes is None:
         ax.stairs(np.histogram(values, edges)[0], edges, fill=True, color="0.5")
@@ -239,6 +239,12 @@ def _histograms(ax: Axes, values: np.ndarray, codes: np.ndarray | None, names: l
     for k, (name, colour) in enumerate(zip(names, colours(len(names)), strict=True)):
         counts = np.histogram(values[codes == k], edges)[0]
         ax.stairs(counts, edges, fill=True, color=colour, alpha=0.6, label=name)
+
+
+def _name_point(ax: Axes, name: str, point: Any, colour: Any, *, above: bool) -> None:
+    offset, edge = ((0, 5), "bottom") if above else ((0, -5), "top")
+    style = PLAIN | {"ha": "center", "va": edge, "color": colour, "fontsize": "small"}
+    ax.annotate(name, point, offset, textcoords="offset points", **style)
 
 
 def _name_axes(ax: Axes, titles: list[str]) -> None:

@@ -1,6 +1,7 @@
 """What every estimator does: read the data, run the core in its precision, and keep the model."""
 
 import dataclasses
+import functools
 from typing import Any, ClassVar, Self
 
 import jax
@@ -16,6 +17,14 @@ from .._fitting.solve import solve
 from .._numerics.rows import Block
 from ._data import needs_float64, read_features, read_labels, read_weights
 from ._sparse import RowSpace
+
+_SMALL = 1024
+
+
+@functools.lru_cache(maxsize=16, typed=True)
+def _small_model(model: Any, x64: bool, *sizes: int, **options: Any) -> Any:
+    """Constructing a model is a quarter of a tiny fit's time, and models never change: reuse it."""
+    return model(*sizes, **options)
 
 
 def _has_probabilities(estimator: "AbstractEstimator") -> bool:
@@ -44,7 +53,9 @@ class AbstractEstimator(ClassifierMixin, BaseEstimator):
 
     def _unfitted(self, in_features: int, num_classes: int) -> Any:
         options = {name: getattr(self, name) for name in self._options}
-        return self._model(in_features, num_classes, **options)
+        if in_features * num_classes > _SMALL:
+            return self._model(in_features, num_classes, **options)
+        return _small_model(self._model, jax.enable_x64.value, in_features, num_classes, **options)
 
     def _keywords(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in (*self._model._keywords, *self._controls)}

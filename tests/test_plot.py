@@ -1,0 +1,167 @@
+"""The pictures show the models' own numbers, and users' names as they were typed."""
+
+import io
+
+import equinox as eqx
+import jax.numpy as jnp
+import matplotlib as mpl
+import matplotlib.pyplot as plt
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+from data import blobs
+from matplotlib.colors import to_rgb
+from matplotlib.contour import ContourSet
+from numpy.testing import assert_allclose, assert_array_equal
+
+import linjax as lj
+from linjax import plot
+from linjax.sklearn import FisherDiscriminant
+
+mpl.use("agg")
+
+X, y = blobs(50, 4, 3, shift=1.5)
+NAMES = ["$5 to $9", "_hidden", r"$\nonsense{$"]
+TABLE = np.array([[20, 5, 5], [5, 20, 5], [2, 8, 30]])
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    plt.close("all")
+
+
+def fisher(x=X, labels=y):
+    return lj.solve(lj.FisherDiscriminant(x.shape[1], labels.max() + 1), x, labels).model
+
+
+def drawn_texts(ax):
+    """The strings that reach a picture whole. A formula would be cut into glyphs."""
+    picture = io.StringIO()
+    with mpl.rc_context({"svg.fonttype": "none"}):
+        ax.figure.savefig(picture, format="svg")
+    return {part.rpartition(">")[2] for part in picture.getvalue().split("</text>")}
+
+
+def filled_regions(ax):
+    return [region for region in ax.collections if isinstance(region, ContourSet) and region.filled]
+
+
+def test_each_region_holds_its_class_in_its_points_colour():
+    model, given = fisher(X[:, :2]), plt.subplots()[1]
+    ax = plot.decision_regions(model, X[:, :2], y, ax=given)
+    assert ax is given
+    clear = X[np.max(model.predict_proba(X[:, :2]), 1) > 0.6, :2]
+    for k, region in enumerate(filled_regions(ax)):
+        assert_array_equal(region.get_paths()[0].contains_points(clear), model.predict(clear) == k)
+        assert_allclose(region.get_facecolor()[0, :3], to_rgb(f"C{k}"))
+        assert_allclose(ax.collections[k - 3].get_facecolor()[0, :3], to_rgb(f"C{k}"))
+        assert_array_equal(ax.collections[k - 3].get_offsets(), X[y == k, :2])
+
+
+def test_undecided_areas_are_hatched():
+    # The members claim x > 1, y > 1 and x + y < -1.
+    model = eqx.tree_at(
+        lambda model: (model.members.weight, model.members.bias),
+        lj.OneVsRest(lj.LogisticRegression(2, 2), 3),
+        (jnp.array([[[1.0, 0]], [[0, 1]], [[-1, -1]]]), -jnp.ones((3, 1))),
+    )
+    ax = plot.decision_regions(model, [[-3, -3], [3, 3]])
+    (hatched,) = (region for region in filled_regions(ax) if region.hatches[0])
+    nobody, two, one = [0, 0], [2, 2], [2, 0]
+    assert hatched.get_paths()[0].contains_points([nobody, two, one]).tolist() == [
+        True,
+        True,
+        False,
+    ]
+    assert "undecided" in drawn_texts(ax)
+
+
+def test_an_estimator_brings_its_labels_and_a_frame_its_column_names():
+    frame, labels = pd.DataFrame(X[:, :2], columns=["$a$", "b^2"]), np.array(NAMES)[y]
+    ax = plot.decision_regions(FisherDiscriminant().fit(frame, labels), frame, labels)
+    assert {*NAMES, "$a$", "b^2"} <= drawn_texts(ax)
+
+
+def test_a_projection_shows_the_chosen_axes():
+    ax = plot.projection(fisher(), X, y, components=(1, 0), class_names=NAMES)
+    points = np.concatenate([group.get_offsets() for group in ax.collections])
+    assert_array_equal(points[:, ::-1], fisher().transform(X))
+    assert ax.get_xlabel().startswith("Axis 2")
+    assert set(NAMES) <= drawn_texts(ax)
+
+
+def test_one_axis_gives_a_histogram_of_each_class():
+    ax = plot.projection(fisher(X, y // 2), X, y // 2)
+    assert [bars.get_data().values.sum() for bars in ax.patches] == [100, 50]
+
+
+def test_a_map_keeps_the_chi_square_distance_and_the_names():
+    model = lj.solve(lj.CorrespondenceAnalysis(3, 3, num_components=2), TABLE).model
+    ax = plot.correspondence_map(model, row_names=NAMES)
+    rows, profiles = ax.collections[0].get_offsets(), TABLE / TABLE.sum(1, keepdims=True)
+    squared = ((profiles[0] - profiles[1]) ** 2 / TABLE.sum(0)).sum() * TABLE.sum()
+    assert_allclose(((rows[0] - rows[1]) ** 2).sum(), squared, rtol=1e-5)
+    assert {*NAMES, "column 2", "Axis 1 (63.9% of the inertia)"} <= drawn_texts(ax)
+
+
+def test_a_map_of_items_shows_their_categories():
+    model = lj.solve(lj.QuantificationIII((3,) * 4, num_components=2), np.digitize(X, [0, 1])).model
+    (points,) = plot.correspondence_map(model).collections
+    assert_array_equal(points.get_offsets(), model.category_coordinates)
+
+
+@pytest.mark.filterwarnings("ignore::linjax.ConvergenceWarning")
+def test_training_curves_share_axes_and_show_the_excess_loss():
+    model = lj.LeastSquaresClassifier(4, 3)
+    run, best = lj.train(model, X, y, optimizer=optax.sgd(0.05), steps=20), lj.solve(model, X, y)
+    ax = plot.training_curve(run, optimum=best.loss, label=NAMES[0])
+    plot.training_curve(run, optimum=best.loss, label=NAMES[1], ax=ax)
+    assert_allclose(ax.lines[0].get_ydata(), run.history - best.loss, rtol=1e-6)
+    assert ax.get_yscale() == "log"
+    assert set(NAMES[:2]) <= drawn_texts(ax)
+
+
+def test_a_cross_validation_curve_for_each_value_of_the_other_keyword():
+    grid = {"l2": [1.0, 0.0, 0.01], "shrinkage": [0.1, 0.5]}
+    result = lj.cross_validate(lj.FisherDiscriminant(4, 3), X, y, grid=grid)
+    ax = plot.cross_validation_curve(result, keyword="l2", metric="accuracy")
+    *curves, best = ax.lines
+    assert [curve.get_label() for curve in curves] == ["shrinkage = 0.1", "shrinkage = 0.5"]
+    assert_allclose(curves[1].get_xdata(), [0, 0.01, 1])
+    point = (result.grid["l2"] == 1) & (result.grid["shrinkage"] == 0.5)
+    assert_allclose(curves[1].get_ydata()[-1], np.asarray(result.accuracy)[point].mean())
+    assert_allclose(best.get_xdata(), result.best["l2"])
+    assert ax.get_xscale() == "symlog"
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_odds_ratios_come_with_their_intervals(classes):
+    x, labels = np.column_stack([X[:, :3], np.ones(len(X))]), y % classes
+    model = lj.solve(lj.LogisticRegression(4, classes), x, labels).model
+    table = lj.summary(model, x, labels, feature_names=[*NAMES, "ones"])
+    ax = plot.odds_ratios(table)
+    bars, points = ax.collections[-2:]
+    coef, stderr = (np.atleast_2d(part)[-1, 1:4] for part in (table.coef, table.stderr))
+    assert_allclose(points.get_offsets()[:3, 0], np.exp(coef), rtol=1e-5)
+    ends = np.exp(coef[:, None] + 1.959964 * np.outer(stderr, [-1, 1]))
+    assert_allclose(np.array(bars.get_segments()[:3])[..., 0], ends, rtol=1e-5)
+    assert {*NAMES, " not identified"} <= drawn_texts(ax)
+
+
+@pytest.mark.parametrize(
+    ("draw", "error", "cause"),
+    [
+        (lambda: plot.decision_regions(fisher(), X, y), ValueError, r"\(rows, 2\)"),
+        (lambda: plot.projection(fisher(), X, y + 1), ValueError, "labels"),
+        (lambda: plot.projection(fisher(), X, y, class_names="ab"), ValueError, "2 names"),
+        (lambda: plot.projection(fisher(), X, components=(0, 2)), ValueError, "components"),
+        (lambda: plot.projection(lj.LogisticRegression(4, 3), X), TypeError, "no axes"),
+        (lambda: plot.correspondence_map(fisher()), TypeError, "CorrespondenceAnalysis"),
+        (lambda: plot.training_curve(lj.solve(fisher(), X, y)), ValueError, "no history"),
+    ],
+)
+def test_what_cannot_be_drawn_is_refused(draw, error, cause):
+    with pytest.raises(error, match=cause):
+        draw()
