@@ -126,7 +126,7 @@ def descend(
     if not is_eager():
         assert isinstance(feed, Resident)
         return _scanned(state, feed, objective, optimizer, steps, bar)
-    history, done = np.empty(steps, float_dtype()), 0
+    history, done = np.full(steps, np.nan, float_dtype()), 0
     longest = _STRETCH if bar is None else min(progress.stride(steps), _STRETCH)
     stretches = feed.stretches(int(state.step), longest)
     with progress.shown(bar, steps) as show:
@@ -139,4 +139,11 @@ def descend(
             history[done : done + count] = np.asarray(losses)[:count]
             done += count
             show(done, history[done - 1])
+            if np.isnan(history[done - 1]) and _is_lost(state):
+                break
     return state, jax.device_put(history)
+
+
+def _is_lost(state: TrainState) -> bool:
+    """A NaN loss alone isn't the end: an optimiser may skip that step."""
+    return any(np.isnan(leaf).any() for leaf in jax.tree.leaves(state.parameters))

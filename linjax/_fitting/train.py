@@ -123,7 +123,7 @@ def train(
         jax.tree.leaves(trained) == jax.tree.leaves(usual),
         new_bar() if progress else None,
     )
-    return _report(run(_train, rows, model, plan, state, checked), rows)
+    return _report(run(_train, rows, model, plan, state, checked), rows, state)
 
 
 def _flags(model: Any, trainable: Any) -> PyTree:
@@ -211,7 +211,9 @@ def _concluded(
     return conclude(model, loss, status, steps)
 
 
-def _report(solution: Solution[Model], rows: AbstractRows) -> Solution[Model]:
+def _report(
+    solution: Solution[Model], rows: AbstractRows, resumed: TrainState | None
+) -> Solution[Model]:
     """As for `solve`, but the place and the fix are in terms of steps."""
     status = code(solution.status)
     if isinstance(status, jax.core.Tracer):
@@ -226,6 +228,6 @@ def _report(solution: Solution[Model], rows: AbstractRows) -> Solution[Model]:
         return solution
     if int(status) == code(Status.diverged):
         finite = np.append(np.isfinite(lax.stop_gradient(solution.history)), False)
-        step = int(solution.steps) - (len(finite) - 1) + int(finite.argmin())
+        step = (0 if resumed is None else int(resumed.step)) + int(finite.argmin())
         raise ValueError(f"At step {step}: {Status[solution.status]}")
     return report(solution, solution.model._schema, rows)
