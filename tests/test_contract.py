@@ -20,6 +20,7 @@ import linjax as lj
 STEPS = 1500
 ADAM = optax.adam(optax.cosine_decay_schedule(0.05, STEPS), b2=0.99)
 ONES = np.ones(ROWS, np.float32)
+QUICKLY = {"xla_backend_optimization_level": 0}
 
 
 def each(holds=lambda case: True):
@@ -206,7 +207,7 @@ def test_the_loss_is_nan_on_a_label_out_of_range(case):
 def test_under_jit_and_vmap_one_failed_fit_leaves_the_other_alone(case):
     X, y = case.data
 
-    @jax.jit
+    @jax.jit(compiler_options=QUICKLY)
     @jax.vmap
     def both_fits(X):
         descended = trained(case, X, y)

@@ -87,7 +87,7 @@ def _gradient(rows: DeviceRows, objective: Objective, parameters: PyTree) -> PyT
 def _is_level(parameters: PyTree, loss: Array, gradient: PyTree) -> Bool[Array, ""]:
     """Whether changing every parameter by a share of itself changes the loss by far less."""
     change = optax.tree.sum(jax.tree.map(lambda p, g: jnp.abs(p * g), parameters, gradient))
-    return change <= 1e-2 * jnp.maximum(jnp.abs(loss), 1)
+    return 1e-2 * jnp.maximum(jnp.abs(loss), 1) >= change
 
 
 @compiled
@@ -109,6 +109,10 @@ def _curvature(
     return jax.jvp(lambda p: _gradient(rows, objective, p), (parameters,), (direction,))[1]
 
 
+def _dot(a: PyTree, b: PyTree) -> Float[Array, ""]:
+    return jnp.asarray(optax.tree.vdot(a, b))
+
+
 class _Search(NamedTuple):
     residual: PyTree
     direction: PyTree
@@ -119,13 +123,13 @@ class _Search(NamedTuple):
 
     @compiled
     def advanced(self, product: PyTree) -> "_Search":
-        dot, plus = optax.tree.vdot, optax.tree.add_scale
+        plus = optax.tree.add_scale
         # The damping keeps rounding errors in a flat direction from counting as a gain.
         product = plus(product, epsilon(), self.direction)
-        curvature, before = dot(self.direction, product), dot(self.residual, self.residual)
+        curvature, before = _dot(self.direction, product), _dot(self.residual, self.residual)
         length = before / positive_or_one(jnp.abs(curvature))
         residual = plus(self.residual, -length, product)
-        after, spare = dot(residual, residual), self.spare - length * before / 2
+        after, spare = _dot(residual, residual), self.spare - length * before / 2
         direction = plus(residual, after / positive_or_one(before), self.direction)
         more = (spare >= 0) & (curvature > 0) & (after > epsilon() * spare)
         more &= self.steps + 1 < _CONJUGATE_STEPS
@@ -152,7 +156,7 @@ def _irregular(block: Block) -> Block:
 def _mistaken(rows: DeviceRows, objective: Objective, parameters: PyTree) -> Float[Array, ""]:
     """Only mistakes have gradients, and under irregular weights no two of them cancel."""
     gradient = _gradient(rows.then(_irregular), objective, parameters)
-    return optax.tree.sum(jax.tree.map(jnp.abs, gradient))
+    return jnp.asarray(optax.tree.sum(jax.tree.map(jnp.abs, gradient)))
 
 
 @compiled

@@ -5,7 +5,7 @@ Each call of `optax.adam(1e-2)` makes new closures, which `jax.jit` would take f
 
 import functools
 import types
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import optax
@@ -23,7 +23,9 @@ class Optimizer:
                 f"optimizer must be an Optax optimiser, such as optax.adam(1e-2), not "
                 f"{optimizer!r:.80}."
             )
-        self.init, self.update = optax.with_extra_args_support(optimizer)
+        extended = optax.with_extra_args_support(optimizer)
+        self.init: optax.TransformInitFn = extended.init
+        self.update: Callable[..., Any] = extended.update
         self._original = optimizer  # The recipe may hold the identities of its parts.
         self._recipe = _recipe(optimizer, _DEPTH)
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
+from jax.core import Tracer
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from .._core.keywords import in_range
@@ -216,7 +217,7 @@ def _report(
 ) -> Solution[Model]:
     """As for `solve`, but the place and the fix are in terms of steps."""
     status = code(solution.status)
-    if isinstance(status, jax.core.Tracer):
+    if isinstance(status, Tracer):
         return solution
     if int(status) == code(Status.max_steps):
         warnings.warn(
@@ -227,7 +228,7 @@ def _report(
         )
         return solution
     if int(status) == code(Status.diverged):
-        finite = np.append(np.isfinite(lax.stop_gradient(solution.history)), False)
+        finite = np.append(np.isfinite(np.asarray(lax.stop_gradient(solution.history))), False)
         step = (0 if resumed is None else int(resumed.step)) + int(finite.argmin())
         raise ValueError(f"At step {step}: {Status[solution.status]}")
     return report(solution, solution.model._schema, rows)

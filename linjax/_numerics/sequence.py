@@ -57,7 +57,7 @@ def row_by_row(step: Callable[[T, Block], T], state: T, block: Block) -> T:
 
     # XLA starts a kernel for each operation on each row, unless it is told to make the loop one.
     @sequential_vmap
-    def kernel(state: T, block: Block) -> T:
+    def kernel(state: T, block: Block) -> Any:
         result = jax.jit(loop)(state, block)
         return set_xla_metadata(result, xla_cpu_small_call="true", inlineable="false")
 
