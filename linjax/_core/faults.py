@@ -147,29 +147,31 @@ class Extents:
         narrows = x.dtype.itemsize >= (size if x.dtype.kind in "iu" else 2 * size)
         if not (narrows and isinstance(x, np.ndarray) and x.ndim == 2):
             return
-        weight = _fetched(block.weight) if not isinstance(block.weight, jax.core.Tracer) else None
-        live = np.flatnonzero(weight) if isinstance(weight, np.ndarray) else None
-        if not (count := len(x if live is None else live)):
-            return
-        spaced = slice(None, None, -(-count // _SAMPLE_ROWS))
-        sample = x[spaced if live is None else live[spaced]]
-        # Extended precision keeps the last digits of a 64-bit integer.
-        low, high = sample.min(0).astype(np.longdouble), sample.max(0).astype(np.longdouble)
-        self.low = low if self.low is None else np.minimum(self.low, low)
-        self.high = high if self.high is None else np.maximum(self.high, high)
-        if count > _SAMPLE_ROWS and len(columns := self._narrow()):
-            step = max(_SEARCH_ENTRIES // x.shape[1], 1)
-            for rows in (slice(start, start + step) for start in range(0, count, step)):
-                values = x[rows][:, columns] if live is None else x[np.ix_(live[rows], columns)]
+        weight = None if isinstance(block.weight, jax.core.Tracer) else _fetched(block.weight)
+        weight = weight if isinstance(weight, np.ndarray) else None
+        if self.low is None:
+            # Extended precision keeps the last digits of a 64-bit integer.
+            self.low = np.full(x.shape[1], np.inf, np.longdouble)
+            self.high = -self.low
+
+        def widen(rows: slice, columns: Any) -> None:
+            values = _live(x[rows][:, columns], None if weight is None else weight[rows])
+            if values is not None and len(values):
                 self.low[columns] = np.minimum(self.low[columns], values.min(0))
                 self.high[columns] = np.maximum(self.high[columns], values.max(0))
 
+        widen(slice(None, None, len(x) // _SAMPLE_ROWS + 1), slice(None))
+        if len(x) >= _SAMPLE_ROWS and len(doubtful := self._narrow()):
+            step = max(_SEARCH_ENTRIES // x.shape[1], 1)
+            for start in range(0, len(x), step):
+                widen(slice(start, start + step), doubtful)
+
     def _narrow(self) -> np.ndarray:
-        """The columns whose range so far is too small for their size."""
+        """The columns whose range so far is too small for their size, or still empty."""
         limits, size = np.finfo(float_dtype()), np.maximum(-self.low, self.high)
         least = np.maximum(64 * limits.eps * size, limits.tiny / limits.eps)
         with np.errstate(invalid="ignore"):
-            return np.flatnonzero((size > 0) & (self.high - self.low < least))
+            return np.flatnonzero((size != 0) & (self.high - self.low < least))
 
     def require_resolvable(self) -> None:
         """Raise `ValueError` for a column that varies, but would reach the fit as a constant."""

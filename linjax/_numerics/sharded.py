@@ -25,7 +25,7 @@ _RUNS = "linjax_runs"
 
 
 def device_rows(data: Block, width: int, soft: bool) -> DeviceRows:
-    """The traced runner for `data`: a sharded one if its rows are, or may be, on several devices."""
+    """The traced runner for `data`: a sharded one if its rows may be on several devices."""
     layouts = [layout for layout in map(_layout, jax.tree.leaves(data)) if layout is not None]
     for mesh, axes in layouts:
         if axes:
