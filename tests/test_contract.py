@@ -47,8 +47,9 @@ def solved(case, X, y, weight=ONES, **keywords):
 
 
 def trained(case, X, y, weight=ONES, **keywords):
-    steps = STEPS if has_minimum(case) else 5
-    keywords = {"optimizer": ADAM, "steps": steps} | case.keywords | keywords
+    # One of the perceptron's first gradients cancels, and Adam would step along its rounding error.
+    optimizer, steps = (ADAM, STEPS) if has_minimum(case) else (optax.sgd(1.0), 5)
+    keywords = {"optimizer": optimizer, "steps": steps} | case.keywords | keywords
     return lj.train(case.build(len(X)), X, y, sample_weight=weight, **keywords)
 
 
