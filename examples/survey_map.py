@@ -29,9 +29,9 @@ levels, vote = codes.max(0) + 1, survey["vote"].to_numpy(int)
 party = survey["PID"].map({0: 0, 1: 1, 2: 1, 3: 2, 4: 3, 5: 3, 6: 4})  # Leaners join their party.
 table = pd.crosstab(party, survey["selfLR"])
 pair = lj.solve(lj.CorrespondenceAnalysis(*table.shape, num_components=2), table).model
-print(
-    f"Party by views: two axes hold {pair.eigenvalues.sum() / pair.total_inertia:.0%} of the inertia."
-)
+share = pair.eigenvalues.sum() / pair.total_inertia
+print(f"Party by views: two axes hold {share:.0%} of the inertia.")
+
 
 # All five at once. This map never sees the vote.
 respondents = lj.solve(lj.QuantificationIII(levels, num_components=2), codes).model

@@ -82,14 +82,19 @@ def test_items_with_many_levels_are_counted_without_drift():
     assert_allclose(fitted.eigenvalues, (1 + analysis(table, 1)[0] ** 0.5) / 2, atol=1e-6)
 
 
+@pytest.mark.usefixtures("x64")
 def test_the_second_method_is_fishers_discriminant_on_the_dummies():
     model, x = fit(SECOND, CODES, Y), np.delete(DUMMIES, [0, 3, 5], 1)
     within, between = scatters(x, Y)
     ratios, axes = (part[..., :-3:-1] for part in scipy.linalg.eigh(between, within))
     assert_allclose(model.eigenvalues, ratios, rtol=1e-5)
     z = np.asarray(model.transform(CODES))
-    assert_same_axes(z, (x - x.mean(0)) @ axes, 1e-5)
+    assert_same_axes(z, (x - x.mean(0)) @ axes, 1e-10)
     assert_allclose(model.correlation_ratios, np.diag(scatters(z, Y)[1]) / z.var(0), rtol=1e-5)
+
+
+def test_the_second_method_predicts_as_fishers_discriminant_on_a_one_hot_basis():
+    model = fit(SECOND, CODES, Y)
     expansion = fit(lj.BasisExpansion(lj.OneHot(LEVELS), lj.FisherDiscriminant(9, 3)), CODES, Y)
     assert_allclose(model.predict_proba(CODES), expansion.predict_proba(CODES), atol=5e-6)
 
