@@ -269,5 +269,5 @@ def test_the_fixed_point_is_differentiable(x64):
         model = lj.discriminant_analysis(gaussian_error, PAIR + t * direction, LABELS).model
         return jnp.sin(model.weight).sum() + model.bias[0] + model.share
 
-    both = jax.jit(jax.value_and_grad(total))
+    both = jax.jit(lambda t: jax.jvp(total, (t,), (1.0,)))
     assert_allclose(both(0.0)[1], (both(1e-5)[0] - both(-1e-5)[0]) / 2e-5, rtol=1e-6)

@@ -4,7 +4,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pandas as pd
 import pytest
 from data import blobs, mixing, reference
@@ -27,7 +26,7 @@ KEYWORDS = {
 
 X, Y = (part[10:] for part in blobs(30, 4, 3))
 X = X @ mixing(4, 3) * (1 + Y[:, None] / 4)
-BITS = (X > np.median(X, 0)).astype(float)
+BITS = (np.median(X, 0) < X).astype(float)
 COUNTS = np.bincount(Y)
 
 
@@ -137,7 +136,7 @@ def test_bernoulli_means_are_smoothed_shares_and_its_weights_their_logits():
 @pytest.mark.parametrize("family", [LDA, QDA])
 def test_automatic_shrinkage_is_ledoit_and_wolfs(family):
     means = averages(X, Y)
-    groups = [X - means[Y]] if family is LDA else [X[Y == k] - means[k] for k in range(3)]
+    groups = [X - means[Y]] if family is LDA else [X[k == Y] - means[k] for k in range(3)]
     shrinkage = [covariance.ledoit_wolf_shrinkage(r / r.std(0)) for r in groups]
     solution = lj.solve(family(4, 3), X, Y, shrinkage="auto")
     expected = covariances(family, X, Y, means, shrinkage=shrinkage)
@@ -282,21 +281,13 @@ def test_the_fit_is_stationary_on_collinear_columns(family):
 
 
 @pytest.mark.parametrize("family", [QDA, BERNOULLI])
-def test_small_minibatches_reach_the_regularised_fit(family):
-    x, keywords = features(family), {"pooling": 0.5} if family is QDA else {"smoothing": 5.0}
-    optimizer = optax.adam(optax.cosine_decay_schedule(0.05, 8000))
-    trained = lj.train(
-        family(4, 3),
-        x,
-        Y,
-        optimizer=optimizer,
-        steps=8000,
-        batch_size=2,
-        key=jax.random.key(0),
-        **keywords,
-    )
-    exact = lj.solve(family(4, 3), x, Y, **keywords)
-    assert_allclose(trained.model.loss(x, Y, **keywords), exact.loss, atol=1e-3)
+def test_minibatch_losses_average_to_the_whole_loss(family):
+    """Pooling and smoothing depend on all the rows, so training resolves them before it batches."""
+    x, model, given = features(family), random_model(family), KEYWORDS[family]
+    keywords = model._resolve(*model._read(x, Y, None, given))
+    batches = [model._read(x[i::40], Y[i::40], None, given)[0] for i in range(40)]
+    losses = [model._loss(rows, **keywords) for rows in batches]
+    assert_allclose(np.mean(losses), model.loss(x, Y, **given), rtol=2e-6)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -456,12 +447,12 @@ def test_weights_are_repeats_and_weight_zero_deletes(family):
     assert_allclose(loss, repeated.loss, rtol=2e-6)
 
 
-def test_qda_over_many_blocks_of_uneven_sorted_classes():
+def test_qda_whitens_ill_conditioned_classes_over_many_uneven_sorted_blocks():
     x, y = (part[11_980:] for part in blobs(12_000, 4, 3))
     x = rounded(x @ mixing(4, 300))
-    assert_allclose(
-        fit(QDA, x, y).predict_proba(x[::150]), posterior(QDA, x, y, x[::150]), atol=3.5e-5
-    )
+    factor = np.asarray(fit(QDA, x, y).precision.factor, float)
+    whitened = factor @ covariances(QDA, x, y, averages(x, y)) @ factor.mT
+    assert_allclose(whitened, np.tile(np.eye(4), (3, 1, 1)), atol=5e-6 + 1e-7 * 300)
 
 
 def test_bernoulli_refuses_values_outside_the_unit_interval():

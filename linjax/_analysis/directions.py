@@ -64,7 +64,7 @@ def discriminant_analysis(
         X: The features.
         y: Labels 0 and 1.
         sample_weight: How many times each row counts.
-        **keywords: `l2`, which adds `l2 I` to both covariances, and `solve`'s `max_steps` and `tol`.
+        **keywords: `l2`, which adds `l2 I` to both covariances; `solve`'s `max_steps` and `tol`.
 
     Returns:
         A solution whose `loss` is `-h`, and whose model is a linear classifier with `s` as `share`.

@@ -14,11 +14,12 @@ from .._core.model import AbstractLinearClassifier, Options, replace
 from .._core.schema import Classes, Schema
 from .._core.solution import Solution, Status, conclude, first_of, sums_status
 from .._numerics.discriminant import within_blend
+from .._numerics.gaussian import filled
 from .._numerics.moments import Sums, class_sums
 from .._numerics.rows import AbstractRows, Block
 from .._numerics.tracing import compiled, epsilon, positive_or_one
 from .._numerics.whitening import Whitening, whiten
-from . import generative, linear
+from . import linear
 
 Criterion = Callable[[Array, Array, Array, Array], Any]
 _MAX_STEPS = 100
@@ -67,7 +68,7 @@ class CriterionDiscriminant(AbstractLinearClassifier):
 
     def __init__(self, in_features: int, criterion: Criterion) -> None:
         self.weight, self.bias = linear.initial(in_features, 1, None)
-        self.share, self.criterion = generative.filled(0.5), criterion
+        self.share, self.criterion = filled(0.5), criterion
 
     @property
     def _schema(self) -> Schema:
@@ -159,7 +160,7 @@ def _root(
         return (state[1] < limit) & (jnp.abs(state[2]).max() > tol)
 
     x, steps, value, inverse = lax.while_loop(
-        more, newton, (start, 0, jnp.full_like(start, jnp.inf), jnp.diag(start))
+        more, newton, (start, jnp.int32(0), jnp.full_like(start, jnp.inf), jnp.diag(start))
     )
     converged = jnp.abs(value).max() <= tol
     # Each further step from the root gives it one more order of derivatives with respect to `data`.

@@ -1,12 +1,11 @@
 """What the generative classifiers share: class priors, and drawing rows from the model."""
 
 import abc
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from .._core.model import (
@@ -15,7 +14,7 @@ from .._core.model import (
     replace,
     require_count,
 )
-from .._numerics.tracing import compiled, float_dtype
+from .._numerics.tracing import compiled
 from . import linear
 from .priors import replaced_log_priors
 
@@ -66,11 +65,6 @@ def initial(
 ) -> tuple[Float[Array, "classes features"], Float[Array, " classes"]]:
     """A location for each class, zero or random, and equal log priors."""
     return linear.initial(in_features, require_count("num_classes", num_classes, 2), key)
-
-
-def filled(value: Any, *shape: int) -> Array:
-    """A constant array, made without a compilation."""
-    return jax.device_put(np.full(shape, value, bool if isinstance(value, bool) else float_dtype()))
 
 
 def outputs(per_class: Float[Array, "classes ..."]) -> Float[Array, "outputs ..."]:

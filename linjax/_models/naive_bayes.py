@@ -60,8 +60,8 @@ class GaussianNaiveBayes(AbstractGenerativeClassifier):
         self, in_features: int, num_classes: int, *, key: PRNGKeyArray | None = None
     ) -> None:
         self.means, self.log_priors = generative.initial(in_features, num_classes, key)
-        self.raw_scales = generative.filled(0.0, *self.means.shape)
-        self.constant = generative.filled(False, self.means.shape[1])
+        self.raw_scales = gaussian.filled(0.0, *self.means.shape)
+        self.constant = gaussian.filled(False, self.means.shape[1])
 
     @property
     def _schema(self) -> Schema:

@@ -21,6 +21,11 @@ Vectors = Float[Array, "*count features"]
 Factors = Float[Array, "*groups features features"]
 
 
+def filled(value: float, *shape: int) -> Array:
+    """A constant array, made without a compilation."""
+    return jax.device_put(np.full(shape, value, bool if isinstance(value, bool) else float_dtype()))
+
+
 def positive(raw: Array) -> Array:
     """The `s > 0` with `s - 1/s = raw`. Unlike a logarithm, `raw` keeps every digit of any `s`."""
     half = jnp.where(raw >= 0, raw, -raw) / 2
@@ -93,11 +98,9 @@ class Precision(eqx.Module):
     @classmethod
     def identity(cls, *shape: int) -> Self:
         """The identity, for `raw_scales` of the given shape."""
-        width, dtype = shape[-1], float_dtype()
-        support = Support(np.ones(width, dtype), *np.zeros((2, width, width), dtype))  # pyright: ignore[reportArgumentType]
-        return jax.device_put(
-            cls(np.zeros(shape, dtype), np.zeros((*shape, width), dtype), support)
-        )  # pyright: ignore[reportArgumentType]
+        width = shape[-1]
+        support = Support(filled(1.0, width), filled(0.0, width, width), filled(0.0, width, width))
+        return cls(filled(0.0, *shape), filled(0.0, *shape, width), support)
 
     def fitted(self, whitening: Whitening) -> "Precision":
         """The precision of the covariances that `whitening` whitens."""
@@ -189,7 +192,7 @@ def blend_traces(
     variances = (blend.mix * sums.counts) @ variances_about(sums, means, scale)
     variances *= diagonal(support.dropped) != 1
     diagonal_part = (variances * ((factors * scale) ** 2).sum(1)).sum(1)
-    between = support.kept(sums.centred()[1]) * root(blend.between * sums.priors)[:, None]
+    between = support.kept(sums.centred()[1]) * root(sums.priors * blend.between)[:, None]
     standard = factors * support.unit
     return (
         (1 - blend.shrinkage) * measured
