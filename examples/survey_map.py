@@ -32,7 +32,6 @@ pair = lj.solve(lj.CorrespondenceAnalysis(*table.shape, num_components=2), table
 share = pair.eigenvalues.sum() / pair.total_inertia
 print(f"Party by views: two axes hold {share:.0%} of the inertia.")
 
-
 # All five at once. This map never sees the vote.
 respondents = lj.solve(lj.QuantificationIII(levels, num_components=2), codes).model
 
