@@ -161,9 +161,7 @@ def _is_ours(value: Any) -> bool:
 
 def _fields(cls: Any) -> list[str]:
     """The fields of a named tuple or a module."""
-    return (
-        list(cls._fields) if issubclass(cls, tuple) else [f.name for f in dataclasses.fields(cls)]
-    )
+    return list(getattr(cls, "_fields", None) or (field.name for field in dataclasses.fields(cls)))
 
 
 def _is_plain(value: Any) -> bool:
@@ -268,7 +266,7 @@ def _build_array(node: dict[str, Any], archive: zipfile.ZipFile) -> Any:
     if (array.dtype, list(array.shape)) != (dtype, node["shape"]):
         raise ValueError(f"{node['array']} is not the array that the header describes")
     if "key" in node:
-        return jax.random.wrap_key_data(array, impl=node["key"])
+        return jax.random.wrap_key_data(jnp.asarray(array), impl=node["key"])
     return jax.device_put(array) if jax.dtypes.canonicalize_dtype(dtype) == dtype else array
 
 

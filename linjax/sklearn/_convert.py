@@ -4,7 +4,6 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from scipy import sparse
 from sklearn import discriminant_analysis, linear_model, svm
 from sklearn.utils.validation import check_is_fitted
 
@@ -64,8 +63,8 @@ def _linear_functions(estimator: Any) -> tuple[Any, Any]:
     if isinstance(estimator, svm.SVC | svm.NuSVC) and classes > 2:
         raise ValueError(f"{name} votes among pairs of classes. Fit LinearSVC instead.")
     targets = getattr(getattr(estimator, "_label_binarizer", None), "y_type_", "")
-    weight = estimator.coef_.toarray() if sparse.issparse(estimator.coef_) else estimator.coef_
-    weight = np.atleast_2d(weight)
+    coef = estimator.coef_
+    weight = np.atleast_2d(coef.toarray() if hasattr(coef, "toarray") else coef)
     if targets.startswith("multilabel") or len(weight) != (1 if classes == 2 else classes):
         raise ValueError(f"This {name} doesn't choose one class by the highest of linear scores.")
     bias = np.broadcast_to(estimator.intercept_, len(weight))

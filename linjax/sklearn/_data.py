@@ -32,7 +32,7 @@ def read_features(estimator: Any, X: Any, *, reset: bool) -> np.ndarray | LazyAr
     ready = type(X) is np.ndarray and X.ndim == 2 and X.size > 0 and X.dtype.kind in "biuf"
     x: Any = validate_data(
         estimator,
-        X,
+        X,  # pyright: ignore[reportArgumentType]
         reset=reset,
         skip_check_array=ready,
         accept_sparse="csr",

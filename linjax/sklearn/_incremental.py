@@ -118,9 +118,9 @@ def _equivalent_rows(moments: Moments, rounding: float) -> tuple[np.ndarray, ...
     basis = principal(total * inverse * inverse[:, None], rounding)[1]
     to_basis, back = inverse[:, None] * basis, basis.T * scale
     # A pooled scatter may as well all lie in one class.
-    scatters = dict(enumerate(within)) if within.ndim == 3 else {counts.argmax(): within}
+    scatters = dict(enumerate(within)) if within.ndim == 3 else {int(counts.argmax()): within}
     parts = []
-    for k in np.flatnonzero(counts):
+    for k in np.flatnonzero(counts).tolist():
         steps = np.zeros((1, len(back)))
         if k in scatters:
             values, vectors = principal(to_basis.T @ scatters[k] @ to_basis, rounding)
