@@ -255,6 +255,7 @@ class CorrespondenceAnalysis(AbstractModel):
     # The exact solution
 
     def _solve(self, rows: AbstractRows, options: Options) -> Solution[Self]:
+        rows = tables.for_several_passes(rows)
         margin = rows.sum(tables.margin)
         span, inertias = tables.leading_span(rows, margin, len(self.eigenvalues))
         return self._on_axes(tables.project(rows, margin, span), margin, span, inertias)

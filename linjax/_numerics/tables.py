@@ -18,6 +18,13 @@ from .tracing import compiled, root
 
 Span = Float[Array, "columns axes"]
 
+_SMALL_TABLE = 1 << 24
+
+
+def for_several_passes(rows: AbstractRows) -> AbstractRows:
+    """Convert the counts to floats once, and not in each pass, if the copy is small."""
+    return rows.retained() if (rows.size or 0) * rows.width <= _SMALL_TABLE else rows
+
 
 class Margin(NamedTuple):
     """The weighted total of each column, and the total of the sample weights."""
