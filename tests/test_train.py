@@ -159,9 +159,10 @@ def test_lbfgs_reaches_the_optimum_and_tells_it_from_separation():
     assert solution.converged
     exact = lj.solve(model, X, labels, l2=0.01).model
     assert_allclose(parameters(solution.model), parameters(exact), atol=1e-3)
-    giveaway = np.column_stack([X[:, :3], labels & (X[:, 0] > 0)])
-    with pytest.warns(lj.ConvergenceWarning, match="separable"):
-        assert not train(model, giveaway, labels, optimizer=optax.lbfgs(), steps=100).converged
+    with pytest.warns(lj.ConvergenceWarning, match="penalty such as l2"):
+        separated = train(model, X, X[:, 0] > 0, optimizer=optax.lbfgs(), steps=100)
+    assert not separated.converged
+    assert_array_equal(separated.model.predict(X), X[:, 0] > 0)
 
 
 @pytest.mark.parametrize("trainable", [None, lambda leaf: leaf.ndim == 2])
