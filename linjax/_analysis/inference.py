@@ -66,7 +66,7 @@ def summary(
     head, rows, keywords, counts = _read(model, X, y, sample_weight, keywords)
     columns = getattr(X, "columns", None) if head is model else None
     names = _names(columns if feature_names is None else feature_names, rows.width)
-    at = Linear(np.asarray(head.weight, float), np.asarray(head.bias, float))
+    at = information.in_float64(Linear(head.weight, head.bias))
     present = _present(counts, len(at.bias))
     frame, identified = information.coordinates_of(rows)
     found = _curvature(rows, head._family, at, frame, counts, robust=robust)
@@ -187,7 +187,7 @@ class _Curvature(NamedTuple):
     @property
     def decrement(self) -> float:
         """Twice the loss that the step would gain."""
-        return float(-np.vdot(self.step, self.sums.gradient))
+        return -float((self.step * self.sums.gradient).sum())
 
     def among_free(self, matrix: Matrix) -> Matrix:
         return matrix[np.ix_(self.free.ravel(), self.free.ravel())]
@@ -222,8 +222,7 @@ def _curvature(
     found = measured(frame)
     if _CONDITION < found.condition < math.inf:
         blocks = found.sums.hessian.reshape(outputs, size, outputs, size)
-        again = measured(frame.rewhitened(np.einsum("kikj->ij", blocks)))
-        return again._replace(condition=max(found.condition, again.condition))
+        return measured(frame.rewhitened(np.einsum("kikj->ij", blocks)))
     return found
 
 
@@ -248,20 +247,25 @@ def _require_optimum(
     """Raise unless Newton's step would gain next to nothing, and would move no row's score far."""
     frame, family = found.frame, model._family
     # The parameters' own rounding moves the scores by this much.
-    sizes = np.abs(at.bias) + np.abs(at.weight) @ (np.abs(frame.center) + frame.scale)
+    rounding = 4 * epsilon() * (abs(at.bias) + abs(at.weight) @ (abs(frame.center) + frame.scale))
     stiffness = np.diag(found.sums.hessian).reshape(found.free.shape).max(1)
-    rounding = stiffness @ (4 * epsilon() * sizes) ** 2
-    allowed = found.sums.loss * np.clip(2e-4 / total, 1e-7, 1e-6) + rounding
+    allowed = found.sums.loss * np.clip(2e-4 / total, 1e-7, 1e-6) + stiffness @ rounding**2
     optimal = math.isfinite(found.condition) and found.decrement <= allowed
-    if not family.quadratic and (
-        not optimal or found.condition > epsilon() ** -0.5 or _runs_away(rows, family, found)
-    ):
+    if family.quadratic:
+        separable = False
+    elif optimal:
+        flat = found.condition * epsilon() > 0.01
+        separable = flat or _runs_away(rows, family, found, 0.1 + float(rounding.max()))
+    else:  # Only a fit can tell whether there is an optimum elsewhere.
         fresh = replace(model, weight=0 * np.asarray(model.weight), bias=0 * np.asarray(model.bias))
-        if code(run(fit, rows, fresh, Options(), keywords).status) == code(Status.separable):
-            raise ValueError(
-                "The outcomes are separable, wholly or in part, so the likelihood has no maximum "
-                "and there are no standard errors. Drop or merge the features that separate them."
-            )
+        separable = code(run(fit, rows, fresh, Options(), keywords).status) == code(
+            Status.separable
+        )
+    if separable:
+        raise ValueError(
+            "The outcomes are separable, wholly or in part, so the likelihood has no maximum and "
+            "there are no standard errors. Drop or merge the features that separate them."
+        )
     if not optimal:
         raise ValueError(
             "The model is not the unpenalised optimum for these rows, so standard errors don't "
@@ -270,12 +274,13 @@ def _require_optimum(
         )
 
 
-def _runs_away(rows: AbstractRows, family: AbstractFamily, found: _Curvature) -> bool:
-    """Whether a step that gains nothing still moves a score, as it does on separable rows."""
-    step, frame = found.step, found.frame
+def _runs_away(rows: AbstractRows, family: AbstractFamily, found: _Curvature, far: float) -> bool:
+    """Whether a step that gains nothing still moves a score `far`, as it does on separable rows."""
+    step: Any = found.step / far
+    frame = found.frame
     change = Linear(step[:, :-1] @ frame.matrix / frame.scale, step[:, -1])
     return information.total(rows, _moved, family, change, frame) > 0
 
 
 def _moved(block: Block, family: AbstractFamily, change: Linear, frame: Coordinates) -> Array:
-    return (jnp.abs(scores_of(block, jnp.asarray(frame.center), change)[1]) > 0.05).sum()
+    return (jnp.abs(scores_of(block, jnp.asarray(frame.center), change)[1]) > 1).sum()

@@ -15,7 +15,7 @@ from jax.scipy.special import xlogy
 from jaxtyping import Array, Bool, Float
 
 from .._core.running import run
-from .._models.families import AbstractGLMFamily, Gaussian, Poisson
+from .._models.families import Gaussian, Poisson
 from .._numerics.convex import curvature
 from .._numerics.convex.plan import Plan
 from .._numerics.convex.problem import AbstractFamily, Frame, Linear, scores_of
@@ -29,7 +29,7 @@ Matrix = Float[np.ndarray, "parameters parameters"]
 
 
 class Coordinates(NamedTuple):
-    """The coordinates `(matrix @ ((x - center) / scale), 1)`, one for each dimension of the data."""
+    """`(matrix @ ((x - center) / scale), 1)`: a coordinate for each dimension of the data."""
 
     center: Float[np.ndarray, " features"]
     scale: Float[np.ndarray, " features"]
@@ -55,7 +55,8 @@ def _representable(*parts: np.ndarray) -> Coordinates:
     return Coordinates(*(part.astype(float_dtype()).astype(float) for part in parts))
 
 
-def _in_float64(tree: Any) -> Any:
+def in_float64(tree: Any) -> Any:
+    """A pytree's arrays, as NumPy's."""
     return jax.tree.map(lambda leaf: np.asarray(leaf, float), tree)
 
 
@@ -66,7 +67,7 @@ def _whitened(rows: AbstractRows) -> tuple[Sums, Whitening]:
 
 def coordinates_of(rows: AbstractRows) -> tuple[Coordinates, Bool[np.ndarray, " terms"]]:
     """Coordinates in which the features are white, and which of bias and weights they identify."""
-    sums, whitening = _in_float64(run(_whitened, rows))
+    sums, whitening = in_float64(run(_whitened, rows))
     center, scale, null, factor = (
         sums.means[0],
         whitening.scale,
@@ -118,7 +119,7 @@ def total(
 ) -> Any:
     """The sum of `function(block, family, at, frame)`, from float64 and to float64."""
     given = jax.tree.map(lambda leaf: leaf.astype(float_dtype()), (at, frame))
-    return _in_float64(run(_sum, rows, function, family, *given))
+    return in_float64(run(_sum, rows, function, family, *given))
 
 
 def _sum(rows: AbstractRows, function: Callable[..., Any], *args: Any) -> Any:
@@ -142,7 +143,7 @@ def _information(
     frame = _frame(coordinates)
     scores, slopes, z = _slopes(block, family, at, frame)
     floor = constant = jnp.zeros_like(block.weight)
-    if isinstance(family, AbstractGLMFamily) and isinstance(family, Gaussian | Poisson):
+    if isinstance(family, Gaussian | Poisson):
         constant = family.saturated(block.y)
     else:  # Proportions and soft labels have an entropy.
         shares = family.targets(block)

@@ -23,7 +23,7 @@ from .._numerics.stacks import item
 from .._numerics.tracing import compiled
 from .folds import Folds, read_folds
 from .held_out import Scored, Search, score_folds
-from .solve import Model, fit, _options, require_model, _with_keywords_checked
+from .solve import Model, _options, _with_keywords_checked, fit, require_model
 
 
 class CrossValidation(eqx.Module, Generic[Model]):
@@ -155,7 +155,8 @@ def _validate(
     keywords = search.keywords(best)
     if sums is None:
         return scored, best, fit(rows, model, search.options, keywords)
-    return scored, best, _with_keywords_checked(model._from_sums(sums, rows, **keywords), keywords)
+    solution = search.model._from_sums(sums, rows, **keywords)
+    return scored, best, _with_keywords_checked(solution, keywords)
 
 
 @compiled

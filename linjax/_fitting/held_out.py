@@ -14,6 +14,7 @@ from .._core.model import AbstractClosedForm, Options
 from .._core.running import run
 from .._core.schema import UNIT_INTERVAL, Classes
 from .._core.solution import Solution, Status, code
+from .._numerics.convex.recall import Loan, RecallingRows
 from .._numerics.host import HostRows
 from .._numerics.moments import Sums, class_sums, merge
 from .._numerics.rows import AbstractRows, Block
@@ -129,13 +130,16 @@ def _from_sums(
 def _by_refits(rows: AbstractRows, search: Search, folds: Folds) -> Scored:
     """Fit each fold along the grid, from the fit at the point before."""
     last: list[Any] = []
+    loans = [Loan() for _ in range(len(search.places))]
 
-    def host_path(training: AbstractRows) -> Solution:
-        solutions, start = [], search.model
+    def host_path(training: HostRows) -> Solution:
+        solutions, start, recalling = [], search.model, RecallingRows.of(training)
         for place, (point, _) in enumerate(unstack((search.grid, search.places))):
             if place and last:  # The path of the fold before shows which way this one will turn.
                 start = _moved(start, last[place - 1], last[place])
-            solution = fit(training, start, search.options, search.keywords(point))
+            solution = fit(
+                recalling.sharing(loans[place]), start, search.options, search.keywords(point)
+            )
             solutions.append(jax.device_get(Boxed(solution)).value)
             start = solutions[-1].model
         last[:] = [solution.model for solution in solutions]

@@ -13,12 +13,20 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from .._core.model import AbstractClassifier, AbstractProbabilisticClassifier, Options, replace
+from .._core.model import (
+    AbstractClassifier,
+    AbstractClosedForm,
+    AbstractProbabilisticClassifier,
+    Options,
+    replace,
+)
 from .._core.running import per_row
 from .._core.schema import NON_NEGATIVE, Classes, Schema
 from .._core.solution import Solution, conclude, data_status, worst
 from .._numerics.host import HostRows
 from .._numerics.limits import require_room
+from .._numerics.moments import Scatter, class_sums
+from .._numerics.regrouping import regrouped
 from .._numerics.rows import AbstractRows, Block
 from .._numerics.stacks import each, item, stack, unstack
 from .._numerics.tracing import Boxed, compiled, epsilon, float_dtype, positive_or_one
@@ -26,6 +34,9 @@ from . import linear
 from .priors import ABSENT
 
 T = TypeVar("T")
+
+# The most entries of the classes' scatters that closed-form members share.
+_MAX_SHARED = 2**21
 
 Margins = Float[Array, "rows members"]
 Sides = Bool[Array, "2 classes"]
@@ -178,14 +189,27 @@ class AbstractEnsemble(AbstractClassifier):
     def _solve(
         self, rows: AbstractRows, options: Options, *, own: Any, **keywords: Any
     ) -> Solution[Self]:
-        counts = self._counts(rows)
+        sums = class_sums(rows, self.num_classes, kind) if (kind := self._shared(rows)) else None
+        counts = self._counts(rows) if sums is None else sums.counts
         roster = _with_both_sides(self._sides, counts)
 
-        def solve(member: Any, rows: AbstractRows, own: dict[str, Any]) -> Solution:
-            return member._solve(rows, options, **keywords | own)
+        def solve(member: Any, rows: AbstractRows, own: dict[str, Any], sides: Sides) -> Solution:
+            if sums is None:
+                return member._solve(rows, options, **keywords | own)
+            settled = {name: (keywords | own)[name] for name in keywords}
+            two = regrouped(sums, sides, pooled=member._scatter == "pooled")
+            return member._from_sums(two, rows, **settled)
 
-        solutions = self._each(rows, roster, solve, own)
+        solutions = self._each(rows, roster, solve, own, self._sides)
         return _concluded(Boxed((self, solutions)), roster, counts).value
+
+    def _shared(self, rows: AbstractRows) -> Scatter | None:
+        """The scatter for one pass over the classes, if every member is a formula of that."""
+        if not isinstance(self.members, AbstractClosedForm) or rows.soft or rows.is_wide:
+            return None
+        if self.members._scatter == "diagonal":
+            return "diagonal"
+        return "per_class" if self.num_classes * rows.width**2 <= _MAX_SHARED else None
 
     def _finish(self, rows: AbstractRows, *, own: Any, **keywords: Any) -> Self:
         counts = self._counts(rows)
@@ -253,12 +277,12 @@ def _roster(active: Bool[Array, " members"]) -> _Roster:
 
 
 @compiled
-def _with_both_sides(sides: Array, counts: Array) -> _Roster:
+def _with_both_sides(sides: Any, counts: Array) -> _Roster:
     return _roster((sides & (counts != 0)).any(2).all(1))
 
 
 @compiled
-def _with_rows(sides: Array, counts: Array, absent: Array) -> _Roster:
+def _with_rows(sides: Any, counts: Array, absent: Array) -> _Roster:
     """A minibatch may lack a side, and its loss counts unless the fit lacked that side too."""
     known = (sides & ((counts != 0) | (absent == 0))).any(2).all(1)
     return _roster(known & (sides & (counts != 0)).any((1, 2)))
