@@ -9,6 +9,7 @@ from .._core.schema import Schema
 from .._numerics.chunks import LazyArray
 from .._numerics.limits import MAX_ENTRIES, require_room
 from .._numerics.rows import Block, bucket
+from .._numerics.tracing import float_dtype
 
 
 class SparseRows(LazyArray):
@@ -47,7 +48,7 @@ class RowSpace:
         padding = ((0, 0), (0, size - len(values)))
         self.dual = np.pad(vectors / np.sqrt(values), padding)
         coordinates = np.pad(vectors * np.sqrt(values), padding)
-        self.x = np.hstack([matrix[:, self.largest].toarray(), coordinates])
+        self.x = np.hstack([matrix[:, self.largest].toarray(), coordinates], dtype=float_dtype())
 
     @staticmethod
     def saves_memory(x: Any) -> bool:

@@ -1,0 +1,53 @@
+"""scikit-learn's own checks of an estimator."""
+
+import pytest
+from sklearn.base import clone
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from linjax import sklearn as estimators
+
+# Most of the checks' data sets are separable, which an unpenalised fit rightly warns of.
+pytestmark = pytest.mark.filterwarnings("ignore::linjax.ConvergenceWarning")
+
+ESTIMATORS = [
+    estimators.LeastSquaresClassifier(),
+    estimators.FisherDiscriminant(),
+    estimators.LogisticRegression(),
+    estimators.Perceptron(),
+    estimators.LinearDiscriminantAnalysis(),
+    estimators.QuadraticDiscriminantAnalysis(),
+    estimators.GaussianNaiveBayes(),
+    # The checks' features are continuous, and the model refuses values outside [0, 1].
+    estimators.BernoulliNaiveBayes(binarize=0.0),
+    estimators.OneVsRest(estimators.LeastSquaresClassifier()),
+    estimators.OneVsOne(estimators.LeastSquaresClassifier()),
+]
+
+WEIGHTS_AS_REPEATS = [
+    "check_sample_weight_equivalence_on_dense_data",
+    "check_sample_weight_equivalence_on_sparse_data",
+]
+
+# Those two checks fit 15 rows of 30 columns. Without a penalty the within-class covariance is
+# singular there, and the scores grow without end: there are no seven digits of them to compare.
+NEED_A_PENALTY = (
+    estimators.FisherDiscriminant,
+    estimators.LinearDiscriminantAnalysis,
+    estimators.QuadraticDiscriminantAnalysis,
+)
+
+
+def cannot_apply(estimator):
+    if isinstance(estimator, estimators.Perceptron):
+        reason = "The check shuffles the rows, and the perceptron's answer depends on their order."
+        return dict.fromkeys(WEIGHTS_AS_REPEATS, reason)
+    return {}
+
+
+@parametrize_with_checks(ESTIMATORS, expected_failed_checks=cannot_apply)
+def test_estimator_passes_the_common_check(estimator, check, request):
+    if isinstance(estimator, NEED_A_PENALTY) and any(
+        name in request.node.name for name in WEIGHTS_AS_REPEATS
+    ):
+        estimator = clone(estimator).set_params(l2=0.1)
+    check(estimator)
