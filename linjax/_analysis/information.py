@@ -137,9 +137,7 @@ def _frame(coordinates: Coordinates) -> Frame:
     return Frame(*coordinates, None, None)  # pyright: ignore[reportArgumentType, reportCallIssue]
 
 
-def _information(
-    block: Block, family: AbstractFamily, at: Linear, coordinates: Coordinates
-) -> Information:
+def _information(block: Block, family: Any, at: Linear, coordinates: Coordinates) -> Information:
     frame = _frame(coordinates)
     scores, slopes, z = _slopes(block, family, at, frame)
     floor = constant = jnp.zeros_like(block.weight)

@@ -143,7 +143,7 @@ class AbstractEnsemble(AbstractClassifier):
         return rows.sum(_class_weights, self._schema)
 
     def _rows_of(self, rows: AbstractRows, sides: Sides) -> AbstractRows:
-        if not self._drops_rows:
+        if not self._drops_rows or self.num_classes == 2:
             return rows.then(Partial(_relabel, sides))
         if isinstance(rows, HostRows) and rows.size is not None and not rows.soft:
             keep = np.isin(rows.data.y, np.flatnonzero(sides.any(0)), kind="sort")
