@@ -183,7 +183,9 @@ def correspondence_map(
             _name_point(ax, name, point, colour, above=rise > 0 if rise else side == "row")
     ax.axhline(0, **GUIDE)
     ax.axvline(0, **GUIDE)
-    ax.margins(0.12)
+    room = 0.1 * np.ptp(everything, axis=0).max()  # For the outermost names.
+    ax.update_datalim([everything.min(0) - room, everything.max(0) + room])
+    ax.autoscale_view()
     ax.set_aspect("equal", adjustable="datalim")
     shares = eigenvalues / (float(model.total_inertia) or 1)
     _name_axes(ax, [f"Axis {s + 1} ({shares[s]:.1%} of the inertia)" for s in shown])

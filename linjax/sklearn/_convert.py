@@ -63,8 +63,8 @@ def _linear_functions(estimator: Any) -> tuple[Any, Any]:
     if isinstance(estimator, svm.SVC | svm.NuSVC) and classes > 2:
         raise ValueError(f"{name} votes among pairs of classes. Fit LinearSVC instead.")
     targets = getattr(getattr(estimator, "_label_binarizer", None), "y_type_", "")
-    coef = estimator.coef_
-    weight = np.atleast_2d(coef.toarray() if hasattr(coef, "toarray") else coef)
+    coef = estimator.coef_  # Sparse after `sparsify`.
+    weight = np.atleast_2d(getattr(coef, "toarray", lambda: coef)())
     if targets.startswith("multilabel") or len(weight) != (1 if classes == 2 else classes):
         raise ValueError(f"This {name} doesn't choose one class by the highest of linear scores.")
     bias = np.broadcast_to(estimator.intercept_, len(weight))
