@@ -176,6 +176,19 @@ def test_fewer_rows_than_features_give_the_shortest_weights(on_devices):
     np.testing.assert_allclose(on_devices(wide_weights, "explicit")[0], expected, atol=5e-6)
 
 
+def validated(kind):
+    data = (X, Y) if kind is None else put((X, Y), mesh_of(kind), "data")
+
+    def losses(x, y):
+        return lj.cross_validate(LEAST_SQUARES.build(), x, y, grid={"l2": [0.1, 1.0]}).loss
+
+    return np.asarray(losses(*data) if kind is None else jax.jit(losses)(*data))
+
+
+def test_cross_validation_deals_the_same_folds(on_devices):
+    np.testing.assert_allclose(on_devices(validated, "explicit"), validated(None), rtol=5e-6)
+
+
 def perceptron():
     lj.solve(lj.Perceptron(4, 3), put(X, mesh_of("automatic"), "data"), Y)
 

@@ -16,9 +16,9 @@ def is_batches(X: Any, y: Any) -> bool:
     if y is not None or hasattr(X, "shape") or hasattr(X, "__array__"):
         return False
     if isinstance(X, list | tuple):
-        first = X[0] if X else None
-        first = first[0] if isinstance(first, list | tuple) and first else first
-        return isinstance(first, dict) or np.ndim(first) >= 2
+        first: Any = X[0] if X else None
+        features: Any = first[0] if isinstance(first, list | tuple) and first else first
+        return isinstance(first, dict) or np.ndim(features) >= 2
     return isinstance(X, Iterable) or hasattr(X, "__getitem__")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 
@@ -175,7 +176,9 @@ class Extents:
 
     def require_resolvable(self) -> None:
         """Raise `ValueError` for a column that varies, but would reach the fit as a constant."""
-        for column in () if self.low is None else self._narrow():
+        if self.low is None:
+            return
+        for column in self._narrow():
             low, high = self.low[column], self.high[column]
             spread, size = float(high - low), float(max(-low, high))
             # Less than this is a float's own rounding, in a column that is meant to be constant.

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 import jax
+import jax.core
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
@@ -70,6 +71,13 @@ def _placed(arrays: T, mesh: Any, axes: tuple[str, ...] = ()) -> T:
         return arrays
     explicit = tuple(axis for axis in axes if axis in mesh.explicit_axes)
     return jax.reshard(arrays, jax.NamedSharding(mesh, jax.P(explicit) if explicit else jax.P()))
+
+
+def gathered(array: Any) -> Any:
+    """Labels or weights, whole on each device, since explicit axes refuse to sort them."""
+    return (
+        _placed(array, jax.typeof(array).sharding.mesh) if isinstance(array, jax.Array) else array
+    )
 
 
 @jax.tree_util.register_dataclass
