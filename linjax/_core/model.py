@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 from .._numerics.moments import Scatter, Sums
 from .._numerics.rows import AbstractRows
 from .._numerics.tracing import is_eager
+from .faults import row_of
 from .geometry import Hyperplane
 from .inputs import as_array, read_rows
 from .keywords import in_range, read_keywords
@@ -59,17 +60,18 @@ class AbstractModel(eqx.Module):
         return eqx.is_inexact_array
 
     def _read(
-        self, X: Any, y: Any, sample_weight: Any, keywords: Mapping[str, Any]
+        self, X: Any, y: Any, sample_weight: Any, keywords: Mapping[str, Any], fitting: bool = True
     ) -> tuple[AbstractRows, dict[str, Any]]:
         """Check a user's data and keywords."""
         checked = read_keywords(type(self).__name__, self._keywords, keywords)
-        return read_rows(self._schema, X, y, sample_weight, keywords.get("offset")), checked
+        offset = keywords.get("offset")
+        return read_rows(self._schema, X, y, sample_weight, offset, fitting=fitting), checked
 
     def loss(
         self, X: Any, y: Any = None, *, sample_weight: Any = None, **keywords: Any
     ) -> Float[Array, ""]:
         """The function that `solve` and `train` minimise. NaN if a label is out of range."""
-        rows, checked = self._read(X, y, sample_weight, keywords)
+        rows, checked = self._read(X, y, sample_weight, keywords, fitting=False)
         return jnp.asarray(run(_loss, rows, self, checked))
 
 
@@ -118,7 +120,7 @@ class AbstractClassifier(AbstractModel):
         """
         labels = per_row(_predict, self._predictor(), X, on_device=False)
         if not isinstance(labels, jax.core.Tracer) and labels.size and labels.min() < 0:
-            _refuse_nan_scores(self, X, np.asarray(labels))
+            _refuse_nan_scores(self, X, labels)
         return jax.device_put(labels) if isinstance(labels, np.ndarray) else labels
 
 
@@ -137,10 +139,10 @@ def _predict(model: AbstractClassifier, x: Array) -> Array:
     return last_argmax(model._contrasts(x))
 
 
-def _refuse_nan_scores(model: AbstractClassifier, X: Any, labels: np.ndarray) -> None:
+def _refuse_nan_scores(model: AbstractClassifier, X: Any, labels: Any) -> None:
     row = int(labels.ravel().argmin())
     x, features = as_array("X", X), model._schema.features
-    values = np.asarray(x[row : row + 1] if labels.ndim == 1 else x.reshape(labels.size, -1)[row])
+    values = row_of(x if labels.ndim == 1 else x.reshape(labels.size, -1), row)
     bad = np.flatnonzero(~features.contains(values.astype(np.float64)))
     cause = "the model's parameters are not finite, or the scores overflow"
     if len(bad):

@@ -12,9 +12,10 @@ from .._numerics.chunks import LazyArray
 from .._numerics.device import DeviceRows
 from .._numerics.host import HostRows
 from .._numerics.rows import AbstractRows, Block
+from .._numerics.sharded import ShardedRows, on_mesh
 from .._numerics.tracing import Boxed, float_dtype, is_eager, precise
 from .faults import refuse_bad_data
-from .inputs import as_array, on_host, require_shape, rows_of
+from .inputs import as_array, on_host, on_one_device, require_shape, rows_of
 from .schema import Schema
 from .solution import Solution, Status, code
 
@@ -30,8 +31,9 @@ def _traced(function: Callable[..., T], rows: DeviceRows, args: Boxed[Any]) -> B
 def run(function: Callable[..., T], rows: AbstractRows, *args: Any) -> T:
     """`function(rows, *args)`: from Python for host rows, else as one compiled program."""
     if isinstance(rows, HostRows):
-        return function(rows, *args)
-    return _traced(function, rows, Boxed(args)).value
+        return function(rows, *on_one_device(args))
+    assert isinstance(rows, DeviceRows)
+    return on_mesh(functools.partial(_traced, function), rows, Boxed(args)).value
 
 
 def report(solution: Solution[T], schema: Schema, rows: AbstractRows | None) -> Solution[T]:
@@ -45,17 +47,13 @@ def report(solution: Solution[T], schema: Schema, rows: AbstractRows | None) -> 
 
 
 def explain(schema: Schema, rows: AbstractRows | None) -> None:
-    """Raise the error for the first fault in the data, if this process can read it and has one."""
+    """Raise the error for the first fault in the data, if it has values and has one."""
     if isinstance(rows, HostRows):
         refuse_bad_data(schema, rows.batches, numbered=rows.size is None)
     elif isinstance(rows, DeviceRows):
         data = jax.lax.stop_gradient(rows.data)
-        if all(map(_readable, jax.tree.leaves(data))):
+        if not any(isinstance(array, jax.core.Tracer) for array in jax.tree.leaves(data)):
             refuse_bad_data(schema, [data], numbered=False)
-
-
-def _readable(array: Any) -> bool:
-    return not isinstance(array, jax.core.Tracer) and getattr(array, "is_fully_addressable", True)
 
 
 def _call(block: Block, method: Callable[..., T], model: Boxed[Any]) -> T:
@@ -86,7 +84,7 @@ def per_row(
         require_shape("offset", offset, lead, f"{lead}: one value for each row of X")
         offset = offset.reshape(-1)
     if isinstance(x, LazyArray) or (is_eager() and on_host(x) and len(x)):
-        values = _call_on_blocks(rows_of(Block(x, offset=offset)), method, model)
+        values = run(_call_on_blocks, rows_of(Block(x, offset=offset)), method, model)
     else:
         values = run(_call_whole, rows_of(Block(jnp.asarray(x), offset=offset)), method, model)
     values = values.reshape(lead + values.shape[1:])
@@ -95,4 +93,6 @@ def per_row(
 
 def _call_whole(rows: DeviceRows, method: Callable[..., T], model: Any) -> T:
     """As a layer: one plain expression, which XLA can fuse and shard with what surrounds it."""
+    if isinstance(rows, ShardedRows) and rows.axes:
+        return _call_on_blocks(rows, method, model)
     return _call(rows.data, method, Boxed(model))

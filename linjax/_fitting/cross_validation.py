@@ -23,7 +23,7 @@ from .._numerics.stacks import item
 from .._numerics.tracing import compiled
 from .folds import Folds, read_folds
 from .held_out import Scored, Search, score_folds
-from .solve import Model, _options, _with_keywords_checked, fit, require_model
+from .solve import Model, fit, read_options, require_model, with_keywords_checked
 
 
 class CrossValidation(eqx.Module, Generic[Model]):
@@ -100,7 +100,7 @@ def cross_validate(
     points = _read_grid(model, {} if grid is None else grid, keywords)
     split = read_folds(folds, rows.data, key)
     order = _strongest_first(points)
-    search = Search(model, _options(max_steps, tol), fixed, item(points, order), order)
+    search = Search(model, read_options(max_steps, tol), fixed, item(points, order), order)
     scored, best, solution = run(_validate, rows, search, split)
     _report(scored.status, model, rows)
     best = {name: best[name] for name in points}  # A compiled function sorts the names.
@@ -156,7 +156,7 @@ def _validate(
     if sums is None:
         return scored, best, fit(rows, model, search.options, keywords)
     solution = search.model._from_sums(sums, rows, **keywords)
-    return scored, best, _with_keywords_checked(solution, keywords)
+    return scored, best, with_keywords_checked(solution, keywords)
 
 
 @compiled

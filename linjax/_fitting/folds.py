@@ -13,6 +13,7 @@ from .._core.model import require_count
 from .._numerics.device import DeviceRows
 from .._numerics.host import HostRows
 from .._numerics.rows import AbstractRows, Block
+from .._numerics.sharded import gathered
 
 
 @jax.tree_util.register_dataclass
@@ -44,7 +45,7 @@ class Folds:
 
 def read_folds(folds: Any, data: Block, key: PRNGKeyArray | None) -> Folds:
     """Check a user's `folds`: a count, or each row's fold."""
-    size = len(data.x)
+    size, data = len(data.x), data._replace(y=gathered(data.y), weight=gathered(data.weight))
     if np.ndim(folds) == 0:
         count = require_count("folds", folds, 2)
         return Folds(_stratified(count, data, key), count, -(-size // count))

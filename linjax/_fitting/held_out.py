@@ -21,7 +21,7 @@ from .._numerics.rows import AbstractRows, Block
 from .._numerics.stacks import each, item, stack, unstack
 from .._numerics.tracing import Boxed, compiled
 from .folds import Folds
-from .solve import _with_keywords_checked, fit
+from .solve import fit, with_keywords_checked
 
 # The most entries of a held-out fold that are gathered at once, and of all the folds' scatters.
 _MAX_GATHERED = 2**24
@@ -120,7 +120,7 @@ def _from_sums(
 
     def fitted(task: Any) -> Solution:
         keywords = search.keywords(task[0])
-        return _with_keywords_checked(search.model._from_sums(sums, training, **keywords), keywords)
+        return with_keywords_checked(search.model._from_sums(sums, training, **keywords), keywords)
 
     if runner is None:
         return each(held, lambda task: _score(held, fitted(task)), (search.grid, search.places))

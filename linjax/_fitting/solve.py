@@ -11,6 +11,7 @@ from .._core.solution import Solution, Status, conclude, first_of
 from .._numerics.rows import AbstractRows
 from .._numerics.tracing import float_dtype, is_eager, precise
 from .moments import Moments
+from .passes import watched
 
 Model = TypeVar("Model", bound=AbstractModel)
 
@@ -23,6 +24,7 @@ def solve(
     sample_weight: Any = None,
     max_steps: int | None = None,
     tol: float | None = None,
+    progress: bool = False,
     **keywords: Any,
 ) -> Solution[Model]:
     """Minimise `model.loss(X, y, **keywords)` exactly.
@@ -38,6 +40,7 @@ def solve(
         max_steps: The most iterations, or the perceptron's epochs. Closed forms take none.
         tol: The share of the loss that an iterative solver may leave. The default is close to
             rounding error.
+        progress: Whether to show a bar for each pass over host arrays or batches.
         **keywords: The model's penalties, such as `l2`.
 
     Raises:
@@ -56,7 +59,9 @@ def solve(
             raise TypeError("Moments already hold the labels and weights: pass neither.")
         return report(_solve_moments(model, X, keywords), model._schema, None)
     rows, checked = model._read(X, y, sample_weight, keywords)
-    return report(run(fit, rows, model, _options(max_steps, tol), checked), model._schema, rows)
+    with watched(rows, progress) as shown:
+        solution = run(fit, shown, model, read_options(max_steps, tol), checked)
+    return report(solution, model._schema, rows)
 
 
 def require_model(model: Any) -> None:
@@ -67,7 +72,7 @@ def require_model(model: Any) -> None:
         )
 
 
-def _options(max_steps: Any, tol: Any) -> Options:
+def read_options(max_steps: Any, tol: Any) -> Options:
     if isinstance(max_steps, int | float):
         max_steps = np.int32(min(require_count("max_steps", max_steps, 1), 2**31 - 1))
     if isinstance(tol, int | float):
@@ -81,12 +86,12 @@ def fit(
     rows: AbstractRows, model: Model, options: Options, keywords: dict[str, Any]
 ) -> Solution[Model]:
     """`solve`, on checked rows and keywords. It never raises."""
-    return _with_keywords_checked(
+    return with_keywords_checked(
         model._solve(rows, options, **model._resolve(rows, keywords)), keywords
     )
 
 
-def _with_keywords_checked(solution: Solution[Model], keywords: dict[str, Any]) -> Solution[Model]:
+def with_keywords_checked(solution: Solution[Model], keywords: dict[str, Any]) -> Solution[Model]:
     if is_eager():  # Concrete keywords were checked when they were read.
         return solution
     status = first_of((~in_range(keywords), Status.bad_keyword), otherwise=solution.status)
@@ -111,4 +116,4 @@ def _solve_moments(model: Model, moments: Moments, keywords: dict[str, Any]) -> 
         raise ValueError(
             f"The moments have (classes, features) {sums.anchor.shape}, but the model {expected}."
         )
-    return _with_keywords_checked(model._from_sums(sums, None, **checked), checked)
+    return with_keywords_checked(model._from_sums(sums, None, **checked), checked)

@@ -149,7 +149,7 @@ class CorrespondenceAnalysis(AbstractModel):
         return self.columns._schema
 
     def _read(
-        self, X: Any, y: Any, sample_weight: Any, keywords: Mapping[str, Any]
+        self, X: Any, y: Any, sample_weight: Any, keywords: Mapping[str, Any], fitting: bool = True
     ) -> tuple[AbstractRows, dict[str, Any]]:
         """Each row has parameters of its own, so it takes its position along as an offset."""
         checked = read_keywords(type(self).__name__, self._keywords, keywords)
@@ -160,7 +160,8 @@ class CorrespondenceAnalysis(AbstractModel):
             )
         table, shape = as_array("X", X), (self.rows.masses.shape[-1], self._schema.width)
         require_shape("X", table, shape, f"{shape}: the model's num_rows and num_columns")
-        return read_rows(self._schema, table, y, sample_weight, np.arange(len(table))), checked
+        position = np.arange(len(table))
+        return read_rows(self._schema, table, y, sample_weight, position, fitting=fitting), checked
 
     # The map
 

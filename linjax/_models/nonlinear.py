@@ -101,9 +101,9 @@ class NonlinearDiscriminant(AbstractClassifier):
         return self._model._keywords
 
     def _read(
-        self, X: Any, y: Any, sample_weight: Any, keywords: Mapping[str, Any]
+        self, X: Any, y: Any, sample_weight: Any, keywords: Mapping[str, Any], fitting: bool = True
     ) -> tuple[AbstractRows, dict[str, Any]]:
-        rows, checked = super()._read(X, y, sample_weight, keywords)
+        rows, checked = super()._read(X, y, sample_weight, keywords, fitting)
         self._require_logits(rows)
         return rows, checked
 

@@ -46,7 +46,8 @@ def nearness(
     linear = z @ centroids.T - (centroids**2).sum(1) / 2
     if not 2 < len(centroids) <= FEW_CLASSES:
         return linear
-    nearest = jax.lax.stop_gradient(linear).argmax(1)
-    along = (z - centroids[nearest]) @ centroids.T
+    # A product picks it out, since indexing fails on rows that an explicit mesh shards.
+    nearest = (linear.argmax(1)[:, None] == jnp.arange(len(centroids))).astype(z.dtype)
+    along = (z - nearest @ centroids) @ centroids.T
     apart = ((centroids[:, None] - centroids) ** 2).sum(-1)
-    return along - jnp.take_along_axis(along, nearest[:, None], 1) - apart[nearest] / 2
+    return along - (along * nearest).sum(1, keepdims=True) - nearest @ apart / 2

@@ -47,9 +47,10 @@ class Covariance(NamedTuple):
     mix: Float[Array, "groups classes"]
     means: Float[Array, "classes features"]
     ridge: Matrices
+    null: Matrix
 
     def matrices(self) -> Matrices:
-        return self.scatter + gram(self.means) + self.ridge
+        return self.scatter + gram(self.means) + self.ridge + self.null
 
 
 def standard_units(sums: Sums, l2: Any) -> tuple[Array, Array, Array]:
@@ -76,6 +77,8 @@ def blended(sums: Sums, blend: Blend, scale: Array, null: Matrix) -> Covariance:
         mix, within = blend.mix, jnp.tensordot(blend.mix[:, : len(scatter)], scatter, 1)
     shrinkage, l2 = jnp.reshape(blend.shrinkage, (-1, 1)), jnp.asarray(blend.l2)
     l2 = l2 if l2.ndim else diagonal_matrix(jnp.full_like(scale, l2))
-    ridge = (l2 * inverse) * inverse[:, None] + null + diagonal_matrix(shrinkage * diagonal(within))
+    ridge = (l2 * inverse) * inverse[:, None] + diagonal_matrix(shrinkage * diagonal(within))
     means = sums.centred()[1] * inverse * root(blend.between * sums.priors)[:, None]
-    return Covariance((1 - shrinkage[..., None]) * within, (1 - shrinkage) * mix, means, ridge)
+    return Covariance(
+        (1 - shrinkage[..., None]) * within, (1 - shrinkage) * mix, means, ridge, null
+    )

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Int
 
 from .rows import AbstractRows, Block, Stage, as_pytree, run_stages, tile_rows
 from .tracing import float_dtype, is_perturbed, jvp_of_perturbed, precise
+from .varying import varying
 
 T = TypeVar("T")
 
@@ -52,7 +53,7 @@ def _zeros(function: Callable[[Any], T], argument: Any) -> T:
     return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, argument))
 
 
-def _stacked(data: Block, tile: int) -> Block:
+def in_tiles(data: Block, tile: int) -> Block:
     """Pad with rows of weight 0, and reshape to (tiles, tile, ...)."""
 
     def stack(array: Array) -> Array:
@@ -99,7 +100,7 @@ def _reduce_jvp(merge: Callable[[T, T], T], tile: int, primals: Any, tangents: A
         def part(item: Any) -> T:
             return visit(function, stages, item if stack else _tile_at(data, item, tile), args)
 
-        items = _stacked(data, tile) if stack else jnp.arange(-(-len(data.x) // tile))
+        items = in_tiles(data, tile) if stack else jnp.arange(-(-len(data.x) // tile))
         zeros = _zeros(part, jax.tree.map(lambda a: a[0], items))
         return lax.scan(lambda total, item: (merge(total, part(item)), None), zeros, items)[0]
 
@@ -153,7 +154,7 @@ class DeviceRows(AbstractRows):
         if self.size <= self._tile():
             return precise(function)(self.whole(), *args)
         function = as_pytree(function)
-        tiles = _stacked(self.data, self._tile())
+        tiles = in_tiles(self.data, self._tile())
         stacked = lax.map(lambda block: visit(function, self.stages, block, args), tiles)
         return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[: self.size], stacked)
 
@@ -172,4 +173,5 @@ class DeviceRows(AbstractRows):
         return dataclasses.replace(self, data=masked(picked, live))
 
     def loop(self, more: Callable[[T], Bool[Array, ""]], body: Callable[[T], T], state: T) -> T:
-        return lax.while_loop(more, body, state)
+        state = varying(state, (self, state))
+        return lax.while_loop(more, lambda state: varying(body(state), state), state)

@@ -21,6 +21,7 @@ from jaxtyping import Array, ArrayLike, Bool
 from . import chunks
 from .chunks import Chunk, Span
 from .device import COARSE_ROWS, DeviceRows, masked, merge_range, visit, window
+from .joining import joined
 from .rows import AbstractRows, Block, Stage, add, as_pytree, bucket, tile_rows
 from .tracing import compiled, float_dtype, jitted
 
@@ -31,14 +32,14 @@ _WORKERS = min(os.cpu_count() or 1, 8)
 _POOL = ThreadPoolExecutor(_WORKERS, thread_name_prefix="linjax")
 
 
-def _tile(chunk: Chunk, i: Array, tile: int, shape: tuple[int, ...]) -> Block:
+def tile_of(chunk: Chunk, i: Array, tile: int, shape: tuple[int, ...]) -> Block:
     columns = math.prod(shape)
     x = window(chunk.data.x, chunk.skip + i * tile * columns, tile * columns)
     others = window(chunk.data[1:], i * tile, tile)
     return masked(Block(x.reshape(tile, *shape), *others), i * tile + jnp.arange(tile) < chunk.live)
 
 
-def _capacity(chunk: Chunk, shape: tuple[int, ...]) -> int:
+def capacity_of(chunk: Chunk, shape: tuple[int, ...]) -> int:
     """The chunk's rows: a power of two, before the slack that alignment adds."""
     return 1 << ((len(chunk.data.x) // math.prod(shape)).bit_length() - 1)
 
@@ -47,11 +48,11 @@ def _reduce_chunk(
     work: Any, chunk: Chunk, *, merge: Callable[[T, T], T], tile: int, shape: Any
 ) -> T:
     function, stages, args = work
-    capacity = _capacity(chunk, shape)
+    capacity = capacity_of(chunk, shape)
     tile = min(tile, capacity)
 
     def part(i: Array) -> T:
-        return visit(function, stages, _tile(chunk, i, tile, shape), args)
+        return visit(function, stages, tile_of(chunk, i, tile, shape), args)
 
     if tile == capacity:
         return part(jnp.int32(0))
@@ -60,11 +61,11 @@ def _reduce_chunk(
 
 def _map_chunk(work: Any, chunk: Chunk, *, tile: int, shape: Any) -> Any:
     function, stages, args = work
-    capacity = _capacity(chunk, shape)
+    capacity = capacity_of(chunk, shape)
     tile = min(tile, capacity)
 
     def part(i: Array) -> Any:
-        return visit(function, stages, _tile(chunk, i, tile, shape), args)
+        return visit(function, stages, tile_of(chunk, i, tile, shape), args)
 
     def write(i: Array, out: Any) -> Any:
         return jax.tree.map(
@@ -177,7 +178,7 @@ class HostRows(AbstractRows):
             return function(chunks.load(span))
 
         # A loader may reuse its buffer, so one batch is finished before the next is asked for.
-        for batch in self.batches:
+        for batch in joined(self.batches) if self.size is None else self.batches:
             yield from _in_threads(load_and_run, list(chunks.spans(batch)))
 
     def reduce(

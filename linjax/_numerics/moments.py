@@ -221,7 +221,7 @@ def class_grams(
         rows = rows if factors is None else rows @ factors[k].T
         return lax.dynamic_update_index_in_dim(totals, totals[k] + gram(rows), k, 0), None
 
-    zeros = jnp.zeros((classes, z.shape[1], z.shape[1]), z.dtype)
+    zeros = jnp.zeros_like(z, shape=(classes, z.shape[1], z.shape[1]))
     return lax.scan(add_run, zeros, (owner, grouped))[0]
 
 

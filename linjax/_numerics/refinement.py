@@ -89,7 +89,8 @@ def _mixed(
 @compiled
 def _correct(state: Refinement, covariance: Covariance, measured: Matrices) -> Refinement:
     factor = state.factor
-    means = covariance.means @ factor.mT
+    # A projector is its own root. Taken whole, its rounding errors would swamp small variances.
+    means = jnp.concatenate([covariance.means, covariance.null]) @ factor.mT
     left = measured + means.mT @ means + factor @ covariance.ridge @ factor.mT
     correction = cholesky.safe_inverse_factor(left)
     more = inflation(correction, diagonal(left)).max() > 10 * left.shape[-1]

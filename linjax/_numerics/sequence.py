@@ -20,7 +20,7 @@ from jaxtyping import Array, Float, Int
 from . import chunks
 from .chunks import Chunk
 from .device import DeviceRows
-from .host import HostRows, _capacity, _tile
+from .host import HostRows, capacity_of, tile_of
 from .rows import AbstractRows, Block, Stage, add, run_stages
 from .shuffle import shuffled
 from .tracing import float_dtype, precise
@@ -169,9 +169,9 @@ def _fold_chunk(
     state: T,
     chunk: Chunk,
 ) -> T:
-    length = min(length, _capacity(chunk, shape))
+    length = min(length, capacity_of(chunk, shape))
 
     def visit(i: Array, state: T) -> T:
-        return step(state, run_stages(stages, _tile(chunk, i, length, shape)))
+        return step(state, run_stages(stages, tile_of(chunk, i, length, shape)))
 
     return lax.fori_loop(np.int32(0), -(-chunk.live // length), visit, state)

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from .device import DeviceRows, _stacked
+from .device import DeviceRows, in_tiles
 from .rows import Block, add, as_pytree
 from .varying import varying
 
@@ -96,7 +96,7 @@ class ShardedRows(DeviceRows):
             return work(rows, self.axes or (_RUNS,), *args)
 
         if self.axes is None:
-            runs = _stacked(self.data, -(-self.size // _count(self.mesh, self.mesh.auto_axes)))
+            runs = in_tiles(self.data, -(-self.size // _count(self.mesh, self.mesh.auto_axes)))
             each = jax.vmap(local, (0, None, None), 0 if per_row else None, _RUNS)
             result = each(runs, self.stages, args)
             return (

@@ -8,6 +8,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Int, UInt32
 
+from .varying import varying
+
 _ROUNDS = 16
 
 
@@ -36,4 +38,5 @@ def shuffled(
         heads = scramble(jnp.maximum(item, partner) ^ salt) >> 31 == 1
         return jnp.where(heads, partner, item)
 
-    return lax.fori_loop(0, _ROUNDS, swap, positions.astype(np.uint32)).astype(np.int32)
+    start = varying(positions.astype(np.uint32), (count, seed))
+    return lax.fori_loop(0, _ROUNDS, swap, start).astype(np.int32)

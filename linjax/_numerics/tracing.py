@@ -113,6 +113,11 @@ def root(x: jax.Array) -> jax.Array:
     return jnp.where(x == 0, 0, jnp.sqrt(positive_or_one(x)))
 
 
+def _is_dynamic(leaf: Any) -> bool:
+    """A zero tangent keeps its array's place, or the other tangents would pair with wrong ones."""
+    return eqx.is_array(leaf) or isinstance(leaf, SymbolicZero)
+
+
 @jax.tree_util.register_pytree_node_class
 class Boxed(Generic[T]):
     """A pytree whose leaves are only the arrays of `value`; the rest is static.
@@ -125,8 +130,8 @@ class Boxed(Generic[T]):
 
     def tree_flatten(self) -> tuple[list[Any], Any]:
         leaves, structure = jax.tree.flatten(self.value)
-        dynamic = [leaf if eqx.is_array(leaf) else None for leaf in leaves]
-        static = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
+        dynamic = [leaf if _is_dynamic(leaf) else None for leaf in leaves]
+        static = tuple(None if _is_dynamic(leaf) else leaf for leaf in leaves)
         return dynamic, (structure, static)
 
     @classmethod

@@ -156,6 +156,6 @@ def _with_noise(covariance: Covariance, noise: Array) -> tuple[Covariance, Refin
 def _remove_null_space(
     whitening: Whitening, total: Covariance, noise: Array, factor: Matrices
 ) -> Whitening:
-    null = null_projector(factor[0], total.ridge[0], noise)
+    null = null_projector(factor[0], total.ridge[0] + total.null, noise)
     keep = whitening.keep @ shortest(null, whitening.scale)
     return whitening._replace(null=whitening.null + null, keep=keep)

@@ -128,8 +128,10 @@ def proximal(
         refused = s._replace(bound=2 * s.bound, count=s.count + 1)
         return select(jnp.vdot(move, moved) > size, refused, taken)
 
-    zeros, one = jnp.zeros_like(point), jnp.ones((), point.dtype)
-    start = _Descent(zeros, zeros, zeros, zeros, one, one, jnp.int32(0), -one, one)
+    zeros, one = jnp.zeros_like(point), jnp.ones_like(point, shape=())
+    start = _Descent(
+        zeros, zeros, zeros, zeros, one, one, jnp.zeros_like(one, jnp.int32), -one, one
+    )
     return lax.while_loop(
         lambda s: (s.count < limit) & (s.latest > 1e-7 * s.first), descend, start
     ).step

@@ -63,6 +63,8 @@ def _differentiable_jvp(
         return _conjugate_gradients(times, _preconditioner(optimum), right)
 
     change = jvp_of_perturbed(gradient, inputs, tangents[1])[1]
+    # The solve can be transposed only if both parts move, and a penalty alone moves no bias.
+    change = change._replace(bias=change.bias + 0 * change.weight[:, 0])
     move = lax.custom_linear_solve(precise(hessian_times), change, precise(solve), symmetric=True)
     return at, jax.tree.map(lambda a: a * jnp.where(optimum.unbounded, jnp.nan, -1), move)
 
