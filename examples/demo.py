@@ -16,13 +16,13 @@ X, X_test, y, y_test = train_test_split(
     np.float32(X / 16), y, test_size=0.3, stratify=y, random_state=0
 )
 
-lbfgs = dict(optimizer=optax.lbfgs(), steps=300)
-one_row_a_step = dict(optimizer=optax.sgd(1.0), steps=20 * len(X), batch_size=1)
+lbfgs = {"optimizer": optax.lbfgs(), "steps": 500}
+one_row_a_step = {"optimizer": optax.sgd(1.0), "steps": 100 * len(X), "batch_size": 1}
 # Each model, the keywords of its loss, and how to train it.
 MODELS = [
-    (lj.LeastSquaresClassifier(64, 10), dict(l2=1e-3), lbfgs),
-    (lj.FisherDiscriminant(64, 10), dict(l2=1e-3), lbfgs),
-    (lj.LogisticRegression(64, 10), dict(l2=1e-3), lbfgs),
+    (lj.LeastSquaresClassifier(64, 10), {"l2": 1e-3}, lbfgs),
+    (lj.FisherDiscriminant(64, 10), {"l2": 1e-3}, lbfgs),
+    (lj.LogisticRegression(64, 10), {"l2": 1e-3}, lbfgs),
     (lj.Perceptron(64, 10), {}, one_row_a_step),
 ]
 

@@ -72,7 +72,19 @@ def test_the_blocks_of_a_page_run_in_order(page):
 def test_each_docstring_example_runs_alone(module):
     for block in blocks(module):
         X, y = load_iris(return_X_y=True)
-        exec(block, dict(lj=lj, jax=jax, jnp=jnp, np=np, optax=optax, eqx=eqx, X=X, y=y))
+        exec(
+            block,
+            {
+                "lj": lj,
+                "jax": jax,
+                "jnp": jnp,
+                "np": np,
+                "optax": optax,
+                "eqx": eqx,
+                "X": X,
+                "y": y,
+            },
+        )
 
 
 def test_the_api_page_has_every_public_name():
