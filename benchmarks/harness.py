@@ -5,6 +5,7 @@ only makes the data: it never starts JAX, which can't be forked once it runs.
 """
 
 import dataclasses
+import itertools
 import multiprocessing
 import resource
 import sys
@@ -28,6 +29,8 @@ class Contender:
     objective: Callable = lambda result: float("nan")
     counts: bool = True
     """False for a contender that is shown, but is not the one that the target is set against."""
+    compiles: bool = False
+    """True for a peer whose first call, however long, says nothing of its warm time."""
 
 
 @dataclasses.dataclass
@@ -89,7 +92,7 @@ def measure(contender, goal=None, budget=1.0, heartbeat=lambda done=False: None)
         if reached:
             break
     heartbeat(done=True)
-    repeat = reached and (goal is None or first < 3 * budget)
+    repeat = reached and (goal is None or contender.compiles or first < 3 * budget)
     warm = warm_time(attempt, budget) if repeat else first
     return Timing(warm, first, objective, peak - before, peak, reached)
 
@@ -183,7 +186,7 @@ def _print_line(name, timing, note):
 def print_table(header, rows):
     """Print a Markdown table, as the benchmarks page holds it."""
     print()
-    for row in (header, ["---"] * len(header), *rows):
+    for row in itertools.chain((header, ["---"] * len(header)), rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
 
 

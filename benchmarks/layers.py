@@ -116,7 +116,7 @@ def through_a_fit(model):
     both, alone = jax.jit(jax.value_and_grad(held_out, (0, 1))), jax.jit(held_out)
     return [
         Contender("value and gradient", [lambda: both(X, 1e-3)], lambda result: result[0]),
-        Contender("the fit alone", [lambda: alone(X, 1e-3)], float),
+        Contender("the fit alone", [lambda: alone(X, 1e-3)], float, compiles=True),
     ]
 
 
@@ -140,7 +140,7 @@ def episodes():
 
         both = jax.jit(jax.value_and_grad(loss, (0, 1)))
         data = functools.cache(lambda: jax.device_put((support, query)))
-        return Contender(name, [lambda: both(*data())], lambda result: result[0])
+        return Contender(name, [lambda: both(*data())], lambda result: result[0], compiles=True)
 
     return [contender("linjax", by_linjax), contender("by hand in JAX", by_hand)]
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import glum
 import numpy as np
 import statsmodels.api as sm
+from scipy import special
 from sklearn import discriminant_analysis, linear_model, multiclass, naive_bayes
 
 import linjax as lj
@@ -171,9 +172,12 @@ class _Probit:
         self.intercept_, self.coef_ = parameters[0], parameters[1:]
         return self
 
+    def predict(self, X):
+        return special.ndtr(X @ self.coef_ + self.intercept_)
+
 
 def glm(X, y, family):
-    """Unpenalised. The labels only seed the responses of the two families that need others."""
+    """Unpenalised. A binary response is whether the class is the last; others are drawn afresh."""
     rng = np.random.default_rng(0)
     predictor = (
         (X - X.mean(0)) @ (rng.standard_normal(X.shape[1]) / X.std(0) / X.shape[1] ** 0.5) / 2
@@ -181,7 +185,7 @@ def glm(X, y, family):
     y = {
         "gaussian": (predictor + rng.standard_normal(len(X))).astype(X.dtype),
         "poisson": rng.poisson(np.exp(predictor.clip(-3, 3))).astype(X.dtype),
-    }.get(family, y % 2)
+    }.get(family, (y == y.max()).astype(int))
     objective, peers = objectives.mean_loss(objectives.GLM_LOSSES[family], X, y), []
     if family == "gaussian":
         modules = {"intelex": INTELEX, "scikit-learn": linear_model}
@@ -230,3 +234,18 @@ def one_vs_one(X, y):
     l2, member_rows = 1 / len(X), 2 * len(X) / (y.max() + 1)
     objective = objectives.pair_cross_entropy(X, y, l2)
     return _scheme(lj.OneVsOne, multiclass.OneVsOneClassifier, X, y, l2, member_rows, objective)
+
+
+MODELS = {
+    "Least squares": functools.partial(least_squares, against_intelex=True),
+    "Fisher": fisher,
+    "Logistic": logistic,
+    "Perceptron": perceptron,
+    "LDA": lda,
+    "QDA": qda,
+    "Gaussian NB": gaussian_nb,
+    "Bernoulli NB": bernoulli_nb,
+    **{f"GLM {family}": functools.partial(glm, family=family) for family in objectives.GLM_LOSSES},
+    "One-vs-rest": one_vs_rest,
+    "One-vs-one": one_vs_one,
+}
