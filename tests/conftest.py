@@ -1,11 +1,20 @@
 """Settings and fixtures for the whole suite."""
 
+import os
 from pathlib import Path
 
 import jax
 import pytest
+import threadpoolctl
 
-# Compiling is most of the suite's time, and many tests compile the same programs.
+# Compiling is most of the suite's time: optimise little, and share programs between processes.
+QUICKLY = "--xla_backend_optimization_level=1"
+if jax.__version_info__ < (0, 11):
+    QUICKLY += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+os.environ.setdefault("XLA_FLAGS", QUICKLY)
+# Test processes share the cores, and a BLAS thread that waits for one spins.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+threadpoolctl.threadpool_limits(1)
 jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".cache" / "jax"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 

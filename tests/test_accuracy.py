@@ -3,11 +3,11 @@
 import json
 
 import numpy as np
+import oracles
 import pytest
+from data import blobs, mixing, reference, reference_path
 
 import linjax as lj
-import oracles
-from data import blobs, mixing, reference, reference_path
 
 X, Y = blobs(1000, 4, 3)
 SHUFFLE = np.random.default_rng(0).permutation(len(X))

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from data import blobs
 from jax.flatten_util import ravel_pytree
 
 import linjax as lj
-from data import blobs
 
 pytestmark = pytest.mark.usefixtures("x64")
 

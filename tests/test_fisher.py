@@ -1,14 +1,14 @@
 import equinox as eqx
 import jax
 import numpy as np
+import oracles
 import pandas as pd
 import pytest
+from data import blobs, reference, vowel_errors
 from scipy import linalg, stats
 from sklearn.covariance import ledoit_wolf_shrinkage
 
 import linjax as lj
-import oracles
-from data import blobs, reference, vowel_errors
 
 
 def fit(X, y, classes=3, options=None, **keywords):
@@ -72,7 +72,7 @@ def test_collapsed_axes_gain_nothing():
     model = fit(X, y)
     near_copy = model.components[0] + np.array([[0], [0.05]]) * model.components[1]
     collapsed = eqx.tree_at(lambda m: m.components, model, near_copy.astype(np.float32))
-    assert collapsed.loss(X, y) == pytest.approx(model.loss(X, y), rel=1e-3)
+    assert collapsed.loss(X, y) == pytest.approx(float(model.loss(X, y)), rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_regularisation(shape, l2, shrinkage):
     X = X + X[:, :1]
     solution = lj.solve(lj.FisherDiscriminant(shape[1], 3), X, y, l2=l2, shrinkage=shrinkage)
     assert solution.loss == pytest.approx(
-        solution.model.loss(X, y, l2=l2, shrinkage=shrinkage), rel=1e-5
+        float(solution.model.loss(X, y, l2=l2, shrinkage=shrinkage)), rel=1e-5
     )
     if shrinkage == "auto":
         residuals = X - oracles.scatters(X, y, 3)[0][y]

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
+from data import blobs
 
 import linjax as lj
-from data import blobs
 
 
 def test_the_worked_line():

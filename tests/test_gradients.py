@@ -4,11 +4,11 @@ import equinox as eqx
 import jax
 import numpy as np
 import pytest
+from data import blobs
+from oracles import scatters, softmax_hessian, targets, with_ones
 from scipy import special, stats
 
 import linjax as lj
-from data import blobs
-from oracles import scatters, softmax_hessian, targets, with_ones
 
 L2 = 0.3
 classes_ = pytest.mark.parametrize("classes", [2, 3])

@@ -1,11 +1,11 @@
 import jax
 import numpy as np
+import oracles
 import pytest
+from data import blobs, vowel_errors
 from sklearn.linear_model import RidgeClassifier
 
 import linjax as lj
-import oracles
-from data import blobs, vowel_errors
 
 
 def fit(X, y, classes=3, **keywords):
@@ -50,7 +50,7 @@ def test_fisher_targets_give_fishers_direction_through_the_mean():
     plane = solution.model.boundary(1, 0)
     np.testing.assert_allclose(plane.normal, direction / np.linalg.norm(direction), atol=2e-6)
     assert plane.signed_distance(X.mean(0)) == pytest.approx(0, abs=2e-6)
-    assert solution.loss == pytest.approx(solution.model.loss(X, y), rel=1e-5)
+    assert solution.loss == pytest.approx(float(solution.model.loss(X, y)), rel=1e-5)
 
 
 @pytest.mark.parametrize("shape", [(30, 4), (4, 30)], ids=["tall", "wide"])
@@ -63,7 +63,7 @@ def test_soft_labels_are_regression_targets(shape, l2):
     np.testing.assert_allclose(
         np.c_[solution.model.weight, solution.model.bias], np.c_[weight, bias], atol=2e-6
     )
-    assert solution.loss == pytest.approx(solution.model.loss(X, T, l2=l2), abs=1e-6)
+    assert solution.loss == pytest.approx(float(solution.model.loss(X, T, l2=l2)), abs=1e-6)
 
 
 @pytest.mark.parametrize("scales", [(1, 1, 1), (1e4, 1e-3, 1)])

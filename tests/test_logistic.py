@@ -1,15 +1,16 @@
 import warnings
 
+import equinox as eqx
 import jax
 import numpy as np
+import oracles
 import pytest
 import statsmodels.api as sm
+from data import blobs, mixing, reference, vowel_errors
 from scipy import optimize, special
 from sklearn import linear_model
 
 import linjax as lj
-import oracles
-from data import blobs, mixing, reference, vowel_errors
 
 
 def solve(X, y, classes=3, **keywords):
@@ -83,7 +84,7 @@ def test_l1_meets_the_optimality_conditions(rows, features, classes, condition, 
     assert np.abs(slope[:, :-1][weight == 0]).max() <= l1 + 3e-5
     np.testing.assert_allclose((slope[:, :-1] + l1 * np.sign(weight))[weight != 0], 0, atol=3e-5)
     np.testing.assert_allclose(slope[:, -1], 0, atol=3e-5)
-    assert solution.loss == pytest.approx(solution.model.loss(X, y, l1=l1, l2=l2), rel=1e-5)
+    assert solution.loss == pytest.approx(float(solution.model.loss(X, y, l1=l1, l2=l2)), rel=1e-5)
 
 
 def test_many_classes_share_one_preconditioner():
@@ -131,7 +132,7 @@ def test_running_out_of_steps_warns_and_gives_a_usable_model():
     with pytest.warns(lj.ConvergenceWarning, match="max_steps"):
         solution = solve(X, y, l2=1e-6, max_steps=1)
     assert solution.steps == 1
-    assert solution.loss == pytest.approx(solution.model.loss(X, y, l2=1e-6), rel=1e-5)
+    assert solution.loss == pytest.approx(float(solution.model.loss(X, y, l2=1e-6)), rel=1e-5)
     assert (solution.model.predict(X) == y).mean() > 0.8
 
 
@@ -174,6 +175,27 @@ def test_a_rare_dummy_with_one_outcome_is_quasi_separation(rows, features, class
     X[:, -1] = np.arange(len(X)) >= len(X) - 3
     with pytest.warns(lj.ConvergenceWarning, match="separable"):
         assert not solve(X, y, classes).converged
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize("start", [0.0, 20.0, 200.0])
+def test_quasi_separation_is_reported_from_any_start(classes, start):
+    X, y = blobs(100, 4, classes, shift=1.0)
+    X[:, 3] = (y == 1) & (X[:, 0] > 0)
+    model = lj.LogisticRegression(4, classes)
+    model = eqx.tree_at(lambda m: m.weight, model, model.weight.at[classes - 2, 3].set(start))
+    with pytest.warns(lj.ConvergenceWarning, match="separable"):
+        assert not lj.solve(model, X, y).converged
+
+
+def test_a_thin_overlap_is_not_separation():
+    x = np.random.default_rng(0).standard_normal((20_000, 1)).astype(np.float32)
+    y = (x[:, 0] + np.random.default_rng(1).logistic(size=len(x)) / 1000 > 0).astype(int)
+    assert x[y == 0].max() > x[y == 1].min()
+    peer = sm.Logit(y, sm.add_constant(x.astype(float)))
+    with np.errstate(over="ignore", divide="ignore"):
+        expected = peer.fit(disp=0, maxiter=100).params[1]
+    assert solve(x, y, 2).model.weight[0, 0] == pytest.approx(expected, rel=1e-4)
 
 
 def test_a_separable_fit_classifies_but_has_no_derivative():

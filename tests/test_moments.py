@@ -1,10 +1,10 @@
 import jax
 import numpy as np
+import oracles
 import pytest
+from data import blobs, mixing
 
 import linjax as lj
-import oracles
-from data import blobs, mixing
 
 
 @pytest.mark.parametrize("scatter", ["pooled", "per_class", "diagonal"])

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._numerics import blas
 from .._numerics.chunks import LazyArray
 from .._numerics.device import DeviceRows
 from .._numerics.host import HostRows
@@ -21,6 +22,9 @@ from .solution import Solution, Status, code
 
 T = TypeVar("T")
 
+# Past this many features, factorisations gain more from their own threads than the passes lose.
+_LARGE_WIDTH = 1024
+
 
 @functools.partial(jax.jit, static_argnums=0)
 @precise
@@ -31,7 +35,10 @@ def _traced(function: Callable[..., T], rows: DeviceRows, args: Boxed[Any]) -> B
 def run(function: Callable[..., T], rows: AbstractRows, *args: Any) -> T:
     """`function(rows, *args)`: from Python for host rows, else as one compiled program."""
     if isinstance(rows, HostRows):
-        return function(rows, *on_one_device(args))
+        if rows.width > _LARGE_WIDTH and not rows.is_wide:
+            return function(rows, *on_one_device(args))
+        with blas.single_threaded():
+            return function(rows, *on_one_device(args))
     assert isinstance(rows, DeviceRows)
     return on_mesh(functools.partial(_traced, function), rows, Boxed(args)).value
 

@@ -12,6 +12,10 @@ from .._numerics.rows import Block
 from .._numerics.tracing import float_dtype
 
 
+def _is_whole(values: Any) -> Any:
+    return values == values.__array_namespace__().floor(values)  # `round` doesn't vectorise.
+
+
 class AbstractDomain(abc.ABC):
     """A set of allowed values. Hashable, since it is part of a model's static structure."""
 
@@ -53,7 +57,7 @@ class Codes(AbstractDomain):
 
     def contains(self, values: Any) -> Any:
         below = values < np.array(self.levels, values.dtype)
-        return (values >= 0) & below & (values == values.round())
+        return (values >= 0) & below & _is_whole(values)
 
     @property
     def rule(self) -> str:
@@ -71,7 +75,7 @@ class Classes(AbstractDomain):
     def contains(self, values: Any) -> Any:
         if values.ndim == 2 and self.soft is not None:
             return self.soft.contains(values)
-        return (values >= 0) & (values < self.count) & (values == values.round())
+        return (values >= 0) & (values < self.count) & _is_whole(values)
 
     @property
     def rule(self) -> str:

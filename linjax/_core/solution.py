@@ -27,8 +27,9 @@ class Status(eqx.Enumeration):
 
     converged = "The optimality condition holds."
     max_steps = (
-        "The fit ran out of steps before it reached an optimum. Raise max_steps, or add a "
-        "penalty such as l2."
+        "The fit ran out of steps before it reached an optimum. Raise max_steps (for train, "
+        "steps), or add a penalty such as l2. A perceptron stops only on classes that a hyperplane "
+        "separates."
     )
     separable = (
         "The outcomes are separable, wholly or in part, so the likelihood has no maximum and some "

@@ -26,6 +26,10 @@ class LazyArray(abc.ABC):
     def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
         """The given rows, dense."""
 
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
     def __len__(self) -> int:
         return self.shape[0]
 
@@ -38,7 +42,9 @@ class Picked(LazyArray):
         self.shape, self.dtype = (len(index), *array.shape[1:]), array.dtype
 
     def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
-        return self.array[self.index[rows]]
+        array, index = self.array, self.index[rows]
+        contiguous = isinstance(array, np.ndarray) and array.flags.c_contiguous
+        return np.take(array, index, axis=0) if contiguous else array[index]  # `take` is quicker.
 
 
 def pick(data: Block, index: np.ndarray) -> Block:

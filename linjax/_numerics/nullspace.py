@@ -37,4 +37,5 @@ def shortest(null: Matrix, scale: Float[Array, " features"]) -> Matrix:
     smallest = jnp.where(linked | (identity > 0), scale, jnp.inf).min(1)
     cost = jnp.maximum((smallest / scale) ** 2, epsilon() ** 0.7)
     system = (clean * cost) @ clean + (identity - clean) @ (identity - clean)
+    # The last product keeps the change within the null space, whatever rounding did before it.
     return identity - jnp.linalg.solve(system, clean * cost).T @ null

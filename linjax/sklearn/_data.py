@@ -16,8 +16,6 @@ from ._sparse import SparseRows
 class Binarized(LazyArray):
     """Whether each feature is above a threshold. What is not finite stays, to be reported."""
 
-    ndim = 2
-
     def __init__(self, features: np.ndarray | LazyArray, threshold: float) -> None:
         self.features, self.threshold = features, threshold
         self.shape, self.dtype = features.shape, np.result_type(features.dtype, np.float32)

@@ -15,8 +15,6 @@ from .._numerics.tracing import float_dtype
 class SparseRows(LazyArray):
     """A CSR matrix, made dense a block of rows at a time."""
 
-    ndim = 2
-
     def __init__(self, matrix: Any) -> None:
         self.matrix, self.shape, self.dtype = matrix, matrix.shape, matrix.dtype
 

@@ -22,8 +22,10 @@ class Limits(NamedTuple):
 
     max_steps: Int[Array, ""]
     tol: Scalar
-    negligible: Scalar
-    """A gain of loss that is not worth a step, however small the loss itself has become."""
+    baseline: Scalar
+    """The loss of the best model without features."""
+    doubt: Scalar
+    """The decrement under which a flat step may be a sign of no minimum; 0 if there must be one."""
 
 
 class Position(NamedTuple):
@@ -46,6 +48,10 @@ class Search(NamedTuple):
     decrement: Scalar
     """Twice the loss that the quadratic model expects the whole step to gain."""
     converged: Bool[Array, ""]
+    paused: Bool[Array, ""]
+    """Whether it counts as converged only because the step is flat."""
+    doubtful: Bool[Array, ""]
+    """Whether it has ended where there may be no minimum."""
     more: Bool[Array, ""]
 
 
@@ -77,7 +83,7 @@ def begin(problem: Problem, plan: Plan, fallback: Point, loss: Scalar, start: Po
         zero + 1,
         problem.frame.weights(start),
         zero,
-        jnp.array(False),
+        *jnp.zeros(3, bool),
         jnp.isfinite(loss),
     )
     history = None if plan.exact else History(Memory.empty(start), loss, jnp.int32(0))
@@ -238,9 +244,23 @@ def _hessian(
     gradient = position.gradient
     if problem.l1 is not None:
         gradient = jnp.maximum(jnp.abs(gradient) - problem.thresholds, 0)
-    damping = family.damping * jnp.sqrt((gradient**2).sum(1))
+    # This bounds the step: by a constant near zero, and by the point's own length far out.
+    reach = jnp.maximum(family.damping * jnp.sqrt((position.point[:, :-1] ** 2).sum(1).max()), 1)
+    damping = family.damping * jnp.sqrt((gradient**2).sum(1)) / reach
     hessian = curvature.assemble(problem, plan, measured, position.curvature, damping)
     return curvature.inverse_root(hessian) if problem.l1 is None else hessian
+
+
+def flatness(limits: Limits, position: Position) -> Scalar:
+    """The curvature under which a direction is flat: small, but well above rounding error."""
+    return 0.1 * epsilon() ** 0.5 * (limits.baseline + position.curvature.sum())
+
+
+def _is_flat(limits: Limits, position: Position, step: Point, decrement: Scalar) -> Array:
+    """Whether a step is long for what it gains, and gains next to nothing."""
+    negligible = 0.03 * epsilon() ** 0.5 * position.loss + epsilon() * limits.baseline
+    cheap = jnp.abs(decrement) < jnp.minimum(negligible, limits.doubt)
+    return cheap & (decrement < flatness(limits, position) * (step**2).sum())
 
 
 @compiled
@@ -278,15 +298,19 @@ def _propose(
         mean * _rounding(problem, search.trial) ** 2
         + epsilon() ** 2 * amplification * position.loss / 64
     )
-    enough = limits.tol * position.loss + limits.negligible + noise
+    enough = limits.tol * position.loss + noise
     # A line on which even tiny steps fail is as far as rounding lets the search go.
     stuck = (
         ~moved & (position.steps >= 0) & (length < 1e-8 + 0.01 * (search.decrement < 100 * enough))
     )
     converged = jnp.where(moved, balanced <= enough, stuck & (search.decrement < 100 * enough))
+    paused = moved & ~converged & _is_flat(limits, position, direction, gains.sum())
+    converged |= paused
     more = ~converged & ~stuck & (position.steps < limits.max_steps) & jnp.isfinite(position.loss)
     direction = jnp.where(moved, direction, search.direction)
     length = jnp.where(more | converged, jnp.where(moved, 1, length), 0)
     trial = problem.frame.weights(point + length * direction)
     decrement = jnp.where(moved, gains.sum(), search.decrement)
-    return Search(direction, length, trial, decrement, converged, more)
+    return Search(
+        direction, length, trial, decrement, converged, paused, converged & (limits.doubt > 0), more
+    )

@@ -2,9 +2,7 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float, Int
@@ -20,7 +18,8 @@ from ..whitening import Whitening, whiten
 from . import descent, implicit
 from .descent import Limits, State
 from .plan import Plan, choose
-from .problem import AbstractFamily, Frame, Linear, Point, Problem, scores_of
+from .problem import AbstractFamily, Frame, Linear, Point, Problem
+from .separation import descend_or_diverge
 
 # The bias of a class with no rows: its probability underflows, and its loss stays finite.
 _ABSENT = -100.0
@@ -98,27 +97,17 @@ def _find(
         block, basis, center, start = _in_row_space(rows.whole(), start)
         rows = rows.like(block)
     outputs, targets = len(start.bias), Partial(type(family).targets, family)
-
-    def plan_for(size: int) -> Plan:
-        return choose(size, rows.width, outputs, quadratic=family.quadratic, sparse=l1 is not None)
-
     # Batches don't tell their size, and are taken to be many.
-    plan = plan_for(rows.size or 2**20)
+    size = rows.size or 2**20
+    plan = choose(size, rows.width, outputs, quadratic=family.quadratic, sparse=l1 is not None)
     sums = target_sums(
         rows, targets, "pooled" if plan.whiten or plan.kind != "diagonal" else "diagonal"
     )
     whitening = whiten(rows, sums, Blend(1.0, l2), "preconditioner") if plan.whiten else None
-    problem, limits, state, counts, unpenalised = _prepare(
+    problem, limits, state, counts = _prepare(
         family, plan, sums, whitening, start, l2, l1, max_steps, tol
     )
-    state = descent.descend(rows, family, plan, problem, limits, state)
-
-    doubtful, step = _last_step(problem, state.search, unpenalised)
-
-    def is_unbounded() -> Array:
-        return rows.sum(_runaways, family, problem.frame.center, state.search.trial, step) > 0
-
-    unbounded = rows.when(doubtful, is_unbounded, np.False_)
+    state, unbounded = descend_or_diverge(rows, family, plan, problem, limits, state)
     at = state.search.trial
     if basis is not None:
         at, center = _from_row_space(at, problem.frame.center, basis, center)
@@ -181,7 +170,7 @@ def _prepare(
     l1: Any,
     max_steps: Any,
     tol: Any,
-) -> tuple[Problem, Limits, State, Array, Array]:
+) -> tuple[Problem, Limits, State, Array]:
     frame, weight = _frame(plan, sums, whitening, l2, start.weight)
     assert sums.targets is not None
     total, (mean, squares, products) = sums.total_weight, sums.targets
@@ -207,28 +196,8 @@ def _prepare(
     limits = Limits(
         jnp.int32(100 if plan.exact else 2000) if max_steps is None else max_steps,
         epsilon() ** (1.5 if plan.kind == "coupled" else 1.4) if tol is None else tol,
-        unpenalised * epsilon() ** 1.5 * jnp.maximum(loss, epsilon()),
+        loss,
+        jnp.where(unpenalised, loss, 0),
     )
     state = descent.begin(problem, plan, settled(fallback), loss, settled(point))
-    return problem, limits, state, counts * total, unpenalised
-
-
-@compiled
-def _last_step(
-    problem: Problem, search: descent.Search, unpenalised: Array
-) -> tuple[Array, Linear]:
-    return unpenalised & search.converged, problem.frame.weights(search.direction)
-
-
-def _runaways(
-    block: Block, family: AbstractFamily, center: Array, at: Linear, step: Linear
-) -> Array:
-    """Count the rows whose curvature the last step still cut by a tenth.
-
-    At a true minimum the step is tiny. Where there is none, the loss has stopped falling only
-    because those rows have no more to give, and Newton's method would push them on for ever.
-    """
-    scores, change = scores_of(block, center, at)[1], scores_of(block, center, step)[1]
-    if len(scores) > 1:
-        change = change - (jax.nn.softmax(scores, 0) * change).sum(0)
-    return (jnp.abs(change) > 0.1).any(0).sum(dtype=scores.dtype)
+    return problem, limits, state, counts * total
