@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 # Tiles are merged in groups, and the groups with each other, so that rounding errors stay small.
 _GROUP = 64
-COARSE_ROWS = 8192
+COARSE_ROWS = 4096
 
 
 @jax.jit

@@ -55,4 +55,4 @@ def choose(size: int, width: int, outputs: int, *, quadratic: bool, sparse: bool
             break
         stride *= 4
     cost = size // stride * each_row / max(one_pass, _FREE_FLOPS)
-    return Plan("coupled" if coupled else "blocks", whiten, stride, 1 if cost < 4 else 8)
+    return Plan("coupled" if coupled else "blocks", whiten, stride, 2 if cost < 4 else 8)
