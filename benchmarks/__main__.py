@@ -28,8 +28,7 @@ if unknown := set(arguments.suites) - set(SUITES):
 versions = (
     f"{name} {importlib.metadata.version(name)}" for name in ("jax", "scikit-learn", "glum")
 )
-print(
-    f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, {', '.join(versions)}"
-)
+machine = f"{os.cpu_count()} cores, {platform.machine()}"
+print(machine, f"Python {platform.python_version()}", *versions, sep=", ")
 for suite in arguments.suites or list(SUITES)[:-1]:
     SUITES[suite](arguments.only)

@@ -92,13 +92,13 @@ def measure(contender, goal=None, budget=1.0, heartbeat=lambda done=False: None)
         if reached:
             break
     heartbeat(done=True)
-    repeat = reached and (goal is None or contender.compiles or first < 3 * budget)
+    repeat = reached and (goal is None or contender.compiles or first < max(3 * budget, 1))
     warm = warm_time(attempt, budget) if repeat else first
     return Timing(warm, first, objective, peak - before, peak, reached)
 
 
 def apart(work, patience=None):
-    """`work(heartbeat)` in a child process; None if a step between heartbeats outlasts `patience`."""
+    """`work(heartbeat)` in a child process; None if `patience` runs out between heartbeats."""
     context = multiprocessing.get_context("fork")
     receive, send = context.Pipe(duplex=False)
 

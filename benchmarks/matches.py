@@ -9,7 +9,7 @@ import glum
 import numpy as np
 import statsmodels.api as sm
 from scipy import special
-from sklearn import discriminant_analysis, linear_model, multiclass, naive_bayes
+from sklearn import base, discriminant_analysis, linear_model, multiclass, naive_bayes
 
 import linjax as lj
 
@@ -145,7 +145,7 @@ def gaussian_nb(X, y):
 
 
 def bernoulli_nb(X, y):
-    binary = (X > X.mean(0)).astype(X.dtype)
+    binary = (X.mean(0) < X).astype(X.dtype)
     peers = {"": functools.partial(naive_bayes.BernoulliNB, binarize=None)}
     return _closed_form(lj.BernoulliNaiveBayes, peers, binary, y)
 
@@ -208,10 +208,31 @@ def glm(X, y, family):
     return Match(lambda: lj.GLM(X.shape[1], family=family), {}, objective, peers, X, y)
 
 
-def _scheme(ours, theirs, X, y, l2, member_rows, objective):
+class _Member(base.ClassifierMixin, base.BaseEstimator):
+    """A peer that sets `C` from its own rows, so that every member has the same `l2`."""
+
+    def __init__(self, make, tol):
+        self.make, self.tol = make, tol
+
+    def fit(self, X, y):
+        self.peer_ = self.make(self.tol)
+        self.peer_.C /= len(X)
+        self.peer_.fit(X, y)
+        self.classes_ = self.peer_.classes_
+        self.coef_, self.intercept_ = self.peer_.coef_, self.peer_.intercept_
+        return self
+
+    def decision_function(self, X):
+        return self.peer_.decision_function(X)
+
+    def predict(self, X):
+        return self.peer_.predict(X)
+
+
+def _scheme(ours, theirs, X, y, l2, objective):
     peers = [
-        iterative(name, lambda tol, make=make: theirs(make(tol)), X, y, objective)
-        for name, make in _logistic_makers(l2 * member_rows, 2, X.shape[1]).items()
+        iterative(name, lambda tol, make=make: theirs(_Member(make, tol)), X, y, objective)
+        for name, make in _logistic_makers(l2, 2, X.shape[1]).items()
     ]
     classes = int(y.max()) + 1
     return Match(
@@ -227,13 +248,13 @@ def _scheme(ours, theirs, X, y, l2, member_rows, objective):
 def one_vs_rest(X, y):
     l2 = 1 / len(X)
     objective = objectives.mean_loss(objectives.rest_cross_entropy, X, y, l2)
-    return _scheme(lj.OneVsRest, multiclass.OneVsRestClassifier, X, y, l2, len(X), objective)
+    return _scheme(lj.OneVsRest, multiclass.OneVsRestClassifier, X, y, l2, objective)
 
 
 def one_vs_one(X, y):
-    l2, member_rows = 1 / len(X), 2 * len(X) / (y.max() + 1)
+    l2 = 1 / len(X)
     objective = objectives.pair_cross_entropy(X, y, l2)
-    return _scheme(lj.OneVsOne, multiclass.OneVsOneClassifier, X, y, l2, member_rows, objective)
+    return _scheme(lj.OneVsOne, multiclass.OneVsOneClassifier, X, y, l2, objective)
 
 
 MODELS = {

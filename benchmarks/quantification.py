@@ -1,4 +1,4 @@
-"""Correspondence analysis and its multiple form, for five components. The objective is their inertia."""
+"""Correspondence analysis and its multiple form. The objective is five components' inertia."""
 
 import numpy as np
 import pandas as pd

@@ -124,7 +124,7 @@ def torch_lbfgs(X, y, l2):
 
 
 def softmax_probe():
-    """Each peer runs with its defaults. linjax tightens `tol` until it is as good as the fastest."""
+    """Each peer runs with its defaults. linjax tightens `tol` until it matches the fastest."""
     X, y = probe_data()
     match = matches.logistic(X, y)
     modules = {"intelex": matches.INTELEX, "scikit-learn": linear_model}

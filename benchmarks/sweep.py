@@ -181,6 +181,8 @@ def sweep_model(model, shapes):
             group = {shape: matches.MODELS[model](*data(shape, dtype)) for shape in names}
             patience = PATIENCE["linjax, wide" if wide else "linjax"]
             cells = apart(functools.partial(time_linjax, model, suffix, group), patience)
+            if cells is None:
+                print(f"{model}, {', '.join(group)}: over {patience:.0f} s", flush=True)
             stopped = {(shape, "fit" + suffix): f"over {patience:.0f} s" for shape in group}
             for (shape, column), cell in (cells or stopped).items():
                 rows[shape][column] = cell
@@ -194,7 +196,7 @@ def sweep_model(model, shapes):
 
 
 def compare(row, suffix, match, names):
-    """Give a row's cells their peers' times, among `names` if any, and return the winners' names."""
+    """Give a row's cells their peers' times, among `names` if any, and name the winners."""
     peers = [peer for peer in match.peers if not names or peer.name in names]
     best = race(peers, match.X, row["fit" + suffix].objective)
     for column, cell in row.items():
