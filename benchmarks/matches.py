@@ -8,7 +8,6 @@ from collections.abc import Callable
 import glum
 import numpy as np
 import statsmodels.api as sm
-from scipy import special
 from sklearn import base, discriminant_analysis, linear_model, multiclass, naive_bayes
 
 import linjax as lj
@@ -164,16 +163,13 @@ class _Probit:
         self.options = {"method": method, "tol" if method == "newton" else "pgtol": tol}
 
     def fit(self, X, y):
-        parameters = (
-            sm.Probit(y, sm.add_constant(X), check_rank=False)
-            .fit(disp=0, skip_hessian=True, **self.options)
-            .params
-        )
-        self.intercept_, self.coef_ = parameters[0], parameters[1:]
+        model = sm.Probit(y, sm.add_constant(X), check_rank=False)
+        self.result = model.fit(disp=0, skip_hessian=True, **self.options)
+        self.intercept_, self.coef_ = self.result.params[0], self.result.params[1:]
         return self
 
     def predict(self, X):
-        return special.ndtr(X @ self.coef_ + self.intercept_)
+        return self.result.predict(sm.add_constant(X))
 
 
 def glm(X, y, family):
