@@ -12,9 +12,9 @@ from .._core.model import AbstractClassifier, Options, class_scores
 from .._core.running import report, run
 from .._core.solution import Solution, conclude
 from .._fitting.solve import fit
-from .._models.generative import outputs
 from .._models.lda import LinearDiscriminantAnalysis
 from .._models.least_squares import LeastSquaresClassifier
+from .._models.linear import outputs
 from .._models.priors import log_priors
 from .._models.tally import Tally, tally
 from .._numerics import wide

@@ -8,6 +8,7 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 
 from .._numerics.rows import Block
 from .._numerics.tracing import float_dtype
@@ -148,7 +149,7 @@ class Extents:
         narrows = x.dtype.itemsize >= (size if x.dtype.kind in "iu" else 2 * size)
         if not (narrows and isinstance(x, np.ndarray) and x.ndim == 2):
             return
-        weight = None if isinstance(block.weight, jax.core.Tracer) else _fetched(block.weight)
+        weight = None if isinstance(block.weight, Tracer) else _fetched(block.weight)
         weight = weight if isinstance(weight, np.ndarray) else None
         if self.low is None:
             # Extended precision keeps the last digits of a 64-bit integer.

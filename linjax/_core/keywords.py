@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jaxtyping import Array, Bool
 
 from .._numerics.tracing import float_dtype
@@ -58,7 +59,7 @@ def _read(name: str, value: Any, default: Any) -> Any:
             f"{name} must be one number, not an array of shape {np.shape(value)}. To try several, "
             "use jax.vmap or cross_validate."
         )
-    if isinstance(value, jax.core.Tracer):
+    if isinstance(value, Tracer):
         return value.astype(float_dtype())
     number = np.asarray(value, float_dtype())
     if not _DOMAINS[name].contains(number):

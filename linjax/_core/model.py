@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from .._numerics.moments import Scatter, Sums
@@ -104,7 +105,7 @@ class AbstractClassifier(AbstractModel):
         return self._scores(x)
 
     def _predictor(self) -> Any:
-        """What has this model's `_schema`, `_scores` and `_contrasts`, with its preparation done."""
+        """The model's `_schema`, `_scores` and `_contrasts`, after any work that needs no rows."""
         return self
 
     def __call__(
@@ -119,7 +120,7 @@ class AbstractClassifier(AbstractModel):
         On NaN scores it raises when called eagerly, and gives -1 when traced.
         """
         labels = per_row(_predict, self._predictor(), X, on_device=False)
-        if not isinstance(labels, jax.core.Tracer) and labels.size and labels.min() < 0:
+        if not isinstance(labels, Tracer) and labels.size and labels.min() < 0:
             _refuse_nan_scores(self, X, labels)
         return jax.device_put(labels) if isinstance(labels, np.ndarray) else labels
 
@@ -184,7 +185,7 @@ class AbstractLinearClassifier(AbstractClassifier):
         return class_scores(x @ self.weight.T + self.bias)
 
     def boundary(self, i: int = 1, j: int = 0) -> Hyperplane:
-        """The hyperplane where classes `i` and `j` score the same, with `i` on its positive side."""
+        """The hyperplane where classes `i` and `j` score the same; `i`'s side is positive."""
         if i == j or not (0 <= i < self.num_classes and 0 <= j < self.num_classes):
             raise ValueError(
                 f"A boundary needs two different classes from 0 to {self.num_classes - 1}, not "
@@ -210,11 +211,7 @@ def replace(model: Any, **leaves: Any) -> Any:
 
 def require_count(name: str, value: Any, least: int) -> int:
     """A size given to a constructor, as a Python integer."""
-    if (
-        isinstance(value, bool)
-        or not hasattr(value, "__index__")
-        or isinstance(value, jax.core.Tracer)
-    ):
+    if isinstance(value, bool) or not hasattr(value, "__index__") or isinstance(value, Tracer):
         raise TypeError(f"{name} must be a Python integer, not {value!r}.")
     if value < least:
         raise ValueError(f"{name} must be at least {least}, not {value}.")

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 
 from .._numerics import blas
 from .._numerics.chunks import LazyArray
@@ -46,7 +47,7 @@ def run(function: Callable[..., T], rows: AbstractRows, *args: Any) -> T:
 def report(solution: Solution[T], schema: Schema, rows: AbstractRows | None) -> Solution[T]:
     """Raise or warn if the status is concrete, naming the first bad value if there is one."""
     status = code(solution.status)
-    if isinstance(status, jax.core.Tracer) or int(status) == code(Status.converged):
+    if isinstance(status, Tracer) or int(status) == code(Status.converged):
         return solution
     if int(status) > code(Status.separable):
         explain(schema, rows)
@@ -59,7 +60,7 @@ def explain(schema: Schema, rows: AbstractRows | None) -> None:
         refuse_bad_data(schema, rows.batches, numbered=rows.size is None)
     elif isinstance(rows, DeviceRows):
         data = jax.lax.stop_gradient(rows.data)
-        if not any(isinstance(array, jax.core.Tracer) for array in jax.tree.leaves(data)):
+        if not any(isinstance(array, Tracer) for array in jax.tree.leaves(data)):
             refuse_bad_data(schema, [data], numbered=False)
 
 
@@ -76,9 +77,10 @@ def _call_on_blocks(rows: AbstractRows, method: Callable[..., T], model: Any) ->
 def per_row(
     method: Callable[..., Any], model: Any, X: Any, *, offset: Any = None, on_device: bool = True
 ) -> Any:
-    """`method(model, x)` of rows `x`, for `X` with any leading axes; in blocks if `X` is on the host.
+    """`method(model, x)` of rows `x`, for `X` with any leading axes; in blocks on the host.
 
-    An `offset` for each row is passed on as a third argument. Without `on_device` the result may be a NumPy array.
+    An `offset` for each row is passed on as a third argument. Without `on_device` the result may
+    be a NumPy array.
     """
     x, width = as_array("X", X), model._schema.width
     if width is not None:

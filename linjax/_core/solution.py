@@ -128,7 +128,7 @@ class Solution(eqx.Module, Generic[Model]):
     def check(self) -> Self:
         """Raise or warn as an eager fit would have, and return the solution.
 
-        Call it on what `jax.jit` or `jax.vmap` returns. For a batch it names the first fit at fault.
+        Call it on what `jax.jit` or `jax.vmap` returns. Of a batch it names the first at fault.
         """
         codes = np.asarray(code(self.status))
         failed = codes > code(Status.separable)
@@ -146,7 +146,7 @@ class Solution(eqx.Module, Generic[Model]):
 
 
 def conclude(model: Model, loss: Array, status: Status, steps: ArrayLike = 0) -> Solution[Model]:
-    """A fit's solution, all NaN if it failed. A product, unlike `where`, spoils the gradient too."""
+    """A fit's solution, all NaN if it failed. A product, unlike `where`, spoils gradients too."""
     poison = jnp.where(is_failure(status), jnp.nan, 1)
     model, loss = jax.tree.map(
         lambda a: a * poison.astype(a.dtype) if eqx.is_inexact_array(a) else a, (model, loss)

@@ -9,6 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._core.inputs import is_batches
@@ -104,7 +105,7 @@ def cross_validate(
     scored, best, solution = run(_validate, rows, search, split)
     _report(scored.status, model, rows)
     best = {name: best[name] for name in points}  # A compiled function sorts the names.
-    if not isinstance(scored.loss, jax.core.Tracer):
+    if not isinstance(scored.loss, Tracer):
         best = {name: np.asarray(value).item() for name, value in best.items()}
     solution = report(solution, model._schema, rows)
     return CrossValidation(points, scored.loss, scored.accuracy, best, solution, scored.status)
@@ -119,7 +120,7 @@ def _read_grid(model: Any, grid: Any, fixed: Mapping[str, Any]) -> dict[str, Any
         if name in fixed or name == "offset":
             reason = "it is data" if name == "offset" else "it is also given as a keyword"
             raise TypeError(f"{name} can't be in the grid, since {reason}.")
-        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(given))
+        traced = any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(given))
         values = jnp.asarray(given) if traced else np.asarray(given)
         if values.ndim != 1 or not len(values) or values.dtype.kind not in "iuf":
             raise ValueError(f"grid[{name!r}] must be a list of numbers, not {given!r:.80}.")
@@ -170,7 +171,7 @@ def _tabulated(scored: Scored, order: Int[Array, " points"]) -> tuple[Scored, In
 
 def _report(status: Status, model: Any, rows: AbstractRows) -> None:
     """Raise or warn for the fits on the folds, if their statuses are concrete."""
-    if isinstance(code(status), jax.core.Tracer):
+    if isinstance(code(status), Tracer):
         return
     codes = np.asarray(code(status))
     if is_failure(jax.device_get(status)).any():

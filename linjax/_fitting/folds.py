@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from .._core.inputs import require_shape
@@ -53,7 +54,7 @@ def read_folds(folds: Any, data: Block, key: PRNGKeyArray | None) -> Folds:
         raise TypeError(
             "key shuffles the rows into a count of folds, but each row's fold is given."
         )
-    if isinstance(folds, jax.core.Tracer):
+    if isinstance(folds, Tracer):
         raise TypeError("Each row's fold sets the shapes of the results, so it can't be traced.")
     given = np.asarray(folds)
     require_shape("folds", given, (size,), f"a count, or ({size},): the fold of each row of X")
@@ -69,7 +70,7 @@ def read_folds(folds: Any, data: Block, key: PRNGKeyArray | None) -> Folds:
 
 
 def _known(array: Any) -> bool:
-    return array is not None and not isinstance(array, jax.core.Tracer)
+    return array is not None and not isinstance(array, Tracer)
 
 
 def _stratified(count: int, data: Block, key: PRNGKeyArray | None) -> Any:

@@ -84,7 +84,7 @@ class Moments(eqx.Module):
 
     @property
     def within(self) -> Float[Array, "..."]:
-        """The scatter about the class means: `(d, d)` pooled, `(K, d, d)`, or `(K, d)` diagonals."""
+        """The scatter about the class means: `(d, d)`, `(K, d, d)`, or `(K, d)` diagonals."""
         scatter = self._sums.rescaled(jnp.ones_like(self._sums.unit))
         return scatter[0] if self.scatter == "pooled" else scatter
 

@@ -68,7 +68,8 @@ def require_model(model: Any) -> None:
     """Raise `TypeError` unless `model` is one of linjax's."""
     if not isinstance(model, AbstractModel):
         raise TypeError(
-            f"The first argument must be a model, such as LogisticRegression(4, 3), not {model!r:.80}."
+            "The first argument must be a model, such as LogisticRegression(4, 3), not "
+            f"{model!r:.80}."
         )
 
 

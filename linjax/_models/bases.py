@@ -11,6 +11,7 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from .._core.inputs import as_array, require_shape, rows_of
@@ -128,7 +129,7 @@ class RBF(AbstractBasis):
         if not points.size:
             raise ValueError(f"centers has shape {points.shape}, but must not be empty.")
         _require_width(len(points), "Take a sample of the rows, or k-means, as the centres.")
-        if not isinstance(points, jax.core.Tracer) and not np.isfinite(points).all():
+        if not isinstance(points, Tracer) and not np.isfinite(points).all():
             row, column = np.argwhere(~np.isfinite(points))[0]
             raise ValueError(f"centers[{row}, {column}] is {points[row, column]}, not finite.")
         self.centers = jnp.asarray(points, float_dtype())
@@ -204,7 +205,7 @@ def _read_width(width: Any, count: int, each: str) -> Array:
     values = as_array("width", width)
     if values.ndim:
         require_shape("width", values, (count,), f"one number, or ({count},): one for each {each}")
-    if not isinstance(values, jax.core.Tracer) and not np.all((values > 0) & (values < np.inf)):
+    if not isinstance(values, Tracer) and not np.all((values > 0) & (values < np.inf)):
         raise ValueError(f"width must be positive and finite, not {values}.")
     return jnp.asarray(values, float_dtype())
 

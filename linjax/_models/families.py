@@ -1,5 +1,6 @@
 """The pointwise losses of logistic regression and the GLMs, as functions of one row's scores."""
 
+import abc
 import dataclasses
 from typing import ClassVar
 
@@ -70,6 +71,10 @@ class AbstractGLMFamily(AbstractFamily):
     def predictor(self, scores: Scores, block: Block) -> Losses:
         """The linear predictor."""
         return scores[0] if block.offset is None else scores[0] + block.offset
+
+    @abc.abstractmethod
+    def mean(self, predictor: Array) -> Array:
+        """The inverse of the link."""
 
     def saturated(self, y: Array) -> Losses:
         """The negative log-likelihood less the loss, which no parameter changes."""
@@ -191,7 +196,7 @@ class Poisson(AbstractGLMFamily):
 
 
 def _exponentials(scores: Scores) -> tuple[Scores, Scores, Losses, Scores]:
-    """Scores less their maximum, their exponentials, the sum of those less 1, and that sum less each.
+    """Scores less their maximum, their exponentials, their sum less 1, and their sum less each.
 
     Sums that leave out the largest term keep their digits when one class is nearly certain.
     """

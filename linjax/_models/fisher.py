@@ -13,7 +13,6 @@ from .._core.keywords import AUTO
 from .._core.model import (
     AbstractClosedForm,
     AbstractLinearClassifier,
-    AbstractProbabilisticClassifier,
     Options,
     replace,
     require_choice,
@@ -29,12 +28,11 @@ from .._numerics.moments import Scatter, Sums, class_sums
 from .._numerics.rows import AbstractRows
 from .._numerics.shrinkage import ledoit_wolf
 from .._numerics.tracing import compiled, epsilon, float_dtype, positive_or_one, root
-from .priors import ABSENT, log_priors, nearness, replaced_log_priors
+from .linear import outputs
+from .priors import ABSENT, AbstractPriorClassifier, log_priors, nearness
 
 
-class FisherDiscriminant(
-    AbstractLinearClassifier, AbstractProbabilisticClassifier, AbstractClosedForm
-):
+class FisherDiscriminant(AbstractLinearClassifier, AbstractPriorClassifier, AbstractClosedForm):
     """The axes `W` that maximise the spread between classes for the spread within them.
 
     With `A = W S_W W'` and `B = W S_B W'`, the loss is `-tr(A^-1 B)`. `shrinkage` moves the
@@ -99,17 +97,8 @@ class FisherDiscriminant(
                 f"num_components is {count}, but {classes} classes and {width} features have at "
                 f"most {most} discriminant axes."
             )
-        # The loss has no gradient at zero, so the fixed start is a generic matrix.
-        start = (
-            np.random.default_rng(0).standard_normal((count, width)) / width**0.5,
-            np.zeros(count),
-            np.zeros(width),
-            np.zeros((classes, count)),
-            np.full(classes, -np.log(classes)),
-        )
-        self.components, self.eigenvalues, self.center, self.centroids, self.log_priors = (
-            jax.device_put([part.astype(float_dtype()) for part in start])
-        )
+        start = _start(count=count, width=width, classes=classes)
+        self.components, self.eigenvalues, self.center, self.centroids, self.log_priors = start
         if key is not None:
             self.components = jax.random.normal(key, (count, width), float_dtype()) / width**0.5
 
@@ -139,31 +128,19 @@ class FisherDiscriminant(
         offsets = 0 if self.threshold == "midpoint" else (self.centroids**2).sum(-1) / 2
         return jnp.where(self.log_priors > ABSENT / 2, offsets, ABSENT)
 
-    def _outputs(self, per_class: Float[Array, "classes ..."]) -> Float[Array, "outputs ..."]:
-        return per_class[1:] - per_class[:1] if self.num_classes == 2 else per_class
-
     @property
     def weight(self) -> Float[Array, "outputs features"]:
         """The weights of the linear scores."""
-        return self._outputs(self.centroids) @ self.components
+        return outputs(self.centroids) @ self.components
 
     @property
     def bias(self) -> Float[Array, " outputs"]:
         """The biases of the linear scores."""
         at_center = self._offsets - (self.centroids**2).sum(-1) / 2
-        return self._outputs(at_center) - self.weight @ self.center
+        return outputs(at_center) - self.weight @ self.center
 
     def _contrasts(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
         return nearness(self._transform(x), self.centroids) + self._offsets
-
-    @property
-    def priors(self) -> Float[Array, " classes"]:
-        """Each class's prior probability."""
-        return jax.nn.softmax(self.log_priors)
-
-    def with_priors(self, priors: Float[ArrayLike, " classes"]) -> Self:
-        """The same axes with other priors, which move only the `"bayes"` thresholds."""
-        return replace(self, log_priors=replaced_log_priors(self.log_priors, priors))
 
     # The loss
 
@@ -238,6 +215,14 @@ class FisherDiscriminant(
         """
         rows, checked = self._read(X, y, sample_weight, keywords)
         return report(run(_calibrate, rows, self, checked), self._schema, rows).model
+
+
+@compiled
+def _start(*, count: int, width: int, classes: int) -> tuple[Array, ...]:
+    """The loss has no gradient at zero, so the fixed starting axes are a generic matrix."""
+    axes = np.random.default_rng(0).standard_normal((count, width)) / width**0.5
+    zeros = (jnp.zeros(shape) for shape in (count, width, (classes, count)))
+    return jnp.asarray(axes, float_dtype()), *zeros, log_priors(jnp.ones(classes))
 
 
 def _calibrate(rows: AbstractRows, model: FisherDiscriminant, keywords: dict[str, Any]) -> Solution:

@@ -1,29 +1,21 @@
 """What the generative classifiers share: class priors, and drawing rows from the model."""
 
 import abc
-from typing import Self
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._core.model import (
     AbstractClosedForm,
-    AbstractProbabilisticClassifier,
-    replace,
     require_count,
 )
 from .._numerics.tracing import compiled
 from . import linear
-from .priors import replaced_log_priors
+from .priors import AbstractPriorClassifier
 
 
-class AbstractGenerativeClassifier(AbstractProbabilisticClassifier, AbstractClosedForm):
+class AbstractGenerativeClassifier(AbstractPriorClassifier, AbstractClosedForm):
     """A density `p(x | k)` and a prior for each class. The scores are `log p(x | k) + log P(k)`."""
-
-    log_priors: eqx.AbstractVar[Float[Array, " classes"]]
-    """Up to a constant, so that any values are valid."""
 
     @abc.abstractmethod
     def _draw(self, key: PRNGKeyArray, y: Int[Array, " rows"]) -> Float[Array, "rows features"]:
@@ -33,15 +25,6 @@ class AbstractGenerativeClassifier(AbstractProbabilisticClassifier, AbstractClos
     def num_classes(self) -> int:
         """The number of classes."""
         return self.log_priors.shape[-1]
-
-    @property
-    def priors(self) -> Float[Array, " classes"]:
-        """Each class's prior probability."""
-        return jax.nn.softmax(self.log_priors)
-
-    def with_priors(self, priors: Float[ArrayLike, " classes"]) -> Self:
-        """The same densities with other priors, which are normalised to sum to 1."""
-        return replace(self, log_priors=replaced_log_priors(self.log_priors, priors))
 
     def sample(
         self, key: PRNGKeyArray, num_samples: int
@@ -65,8 +48,3 @@ def initial(
 ) -> tuple[Float[Array, "classes features"], Float[Array, " classes"]]:
     """A location for each class, zero or random, and equal log priors."""
     return linear.initial(in_features, require_count("num_classes", num_classes, 2), key)
-
-
-def outputs(per_class: Float[Array, "classes ..."]) -> Float[Array, "outputs ..."]:
-    """Two classes share one linear function: the difference of theirs."""
-    return jnp.diff(per_class, axis=0) if len(per_class) == 2 else per_class

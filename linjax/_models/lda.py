@@ -22,6 +22,7 @@ from .._numerics.tracing import attach, compiled
 from .._numerics.whitening import whiten
 from . import generative
 from .gaussian import AbstractGaussianClassifier, initial_precision
+from .linear import outputs
 from .priors import FEW_CLASSES, nearness
 
 
@@ -41,7 +42,7 @@ class _Discriminants(NamedTuple):
         return Schema(len(self.center), Classes(len(self.weights)))
 
     def _scores(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
-        weight, at_center = generative.outputs(self.weights), generative.outputs(self.at_center)
+        weight, at_center = outputs(self.weights), outputs(self.at_center)
         return class_scores((x - self.center) @ weight.T + at_center)
 
     def _contrasts(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
@@ -105,13 +106,13 @@ class LinearDiscriminantAnalysis(AbstractLinearClassifier, AbstractGaussianClass
     @property
     def weight(self) -> Float[Array, "outputs features"]:
         """`S^-1 (mean_k - c)`, with `c` the average of the class means."""
-        return generative.outputs(self._predictor().weights)
+        return outputs(self._predictor().weights)
 
     @property
     def bias(self) -> Float[Array, " outputs"]:
         """`log P(k) - weight_k @ (mean_k + c) / 2`."""
         linear = self._predictor()
-        return generative.outputs(linear.at_center - (linear.weights * linear.center).sum(1))
+        return outputs(linear.at_center - (linear.weights * linear.center).sum(1))
 
     def _scores(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
         return self._predictor()._scores(x)

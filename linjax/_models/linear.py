@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._core.model import Options, replace, require_count
@@ -25,15 +24,23 @@ def num_outputs(num_classes: int) -> int:
     return 1 if require_count("num_classes", num_classes, 2) == 2 else num_classes
 
 
-def initial(in_features: int, outputs: int, key: PRNGKeyArray | None) -> tuple[Array, Array]:
+def outputs(per_class: Float[Array, "classes ..."]) -> Float[Array, "outputs ..."]:
+    """Two classes share one linear function: the difference of theirs."""
+    return jnp.diff(per_class, axis=0) if len(per_class) == 2 else per_class
+
+
+def initial(in_features: int, count: int, key: PRNGKeyArray | None) -> tuple[Array, Array]:
     """A weight and a bias: zeros, or with a key, weights that give scores of about unit size."""
-    shape = (outputs, require_count("in_features", in_features, 1))
-    weight, bias = jax.device_put(
-        (np.zeros(shape, float_dtype()), np.zeros(outputs, float_dtype()))
-    )
+    shape = (count, require_count("in_features", in_features, 1))
+    weight, bias = _zeros(shape=shape)
     if key is not None:
         weight = jax.random.normal(key, shape, float_dtype()) / in_features**0.5
     return weight, bias
+
+
+@compiled
+def _zeros(*, shape: tuple[int, int]) -> tuple[Array, Array]:
+    return jnp.zeros(shape), jnp.zeros(shape[0])
 
 
 def indicators(block: Block, num_classes: int) -> Float[Array, "classes rows"]:

@@ -19,6 +19,7 @@ from .._numerics.rows import AbstractRows, Block
 from .._numerics.tracing import compiled, epsilon, positive_or_one
 from . import generative, linear
 from .generative import AbstractGenerativeClassifier
+from .linear import outputs
 from .priors import log_priors
 
 # The logarithm of a count of 0. It is finite, so that a row that no class allows still has scores.
@@ -187,13 +188,13 @@ class BernoulliNaiveBayes(AbstractLinearClassifier, AbstractGenerativeClassifier
     @property
     def weight(self) -> Float[Array, "outputs features"]:
         """`logit(m_kj)`."""
-        return generative.outputs(self.logits)
+        return outputs(self.logits)
 
     @property
     def bias(self) -> Float[Array, " outputs"]:
         """`sum_j log(1 - m_kj) + log P(k)`."""
-        all_off = generative.outputs(jax.nn.log_sigmoid(-self.logits)).sum(1)
-        return all_off + generative.outputs(jax.nn.log_softmax(self.log_priors))
+        all_off = outputs(jax.nn.log_sigmoid(-self.logits)).sum(1)
+        return all_off + outputs(jax.nn.log_softmax(self.log_priors))
 
     def _contrasts(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
         # Measured from the likeliest class, the terms are small and none cancels another.

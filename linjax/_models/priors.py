@@ -1,13 +1,16 @@
 """Class priors, and the scores of classes that share one spherical Gaussian."""
 
-from typing import Any
+from typing import Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jax.core import Tracer
+from jaxtyping import Array, ArrayLike, Float
 
 from .._core.inputs import as_array, require_shape
+from .._core.model import AbstractProbabilisticClassifier, replace
 from .._core.schema import NON_NEGATIVE
 from .._numerics.tracing import float_dtype, positive_or_one
 
@@ -23,16 +26,30 @@ def log_priors(counts: Float[Array, " classes"]) -> Float[Array, " classes"]:
     return jnp.where(counts == 0, ABSENT, jnp.log(positive_or_one(counts) / counts.sum()))
 
 
-def replaced_log_priors(current: Float[Array, " classes"], priors: Any) -> Float[Array, " classes"]:
-    """A user's priors, normalised. A class that had no rows stays absent: it has no density."""
-    priors = as_array("priors", priors)
-    require_shape("priors", priors, current.shape, f"{current.shape}: one for each class")
-    if not isinstance(priors, jax.core.Tracer):
-        values = np.asarray(priors, float)
-        if not NON_NEGATIVE.contains(values).all() or not values.any():
-            raise ValueError(f"priors must be {NON_NEGATIVE.rule}, and not all 0: got {values}.")
-    new = log_priors(jnp.asarray(priors, float_dtype()))
-    return jnp.where(current > ABSENT / 2, new, ABSENT)
+class AbstractPriorClassifier(AbstractProbabilisticClassifier):
+    """A classifier whose scores hold each class's log prior as a term of its own."""
+
+    log_priors: eqx.AbstractVar[Float[Array, " classes"]]
+    """Up to a constant, so that any values are valid."""
+
+    @property
+    def priors(self) -> Float[Array, " classes"]:
+        """Each class's prior probability."""
+        return jax.nn.softmax(self.log_priors)
+
+    def with_priors(self, priors: Float[ArrayLike, " classes"]) -> Self:
+        """The same model with other priors, which are normalised to sum to 1.
+
+        A class that had no rows stays absent: nothing is known of its features.
+        """
+        shape, given = self.log_priors.shape, as_array("priors", priors)
+        require_shape("priors", given, shape, f"{shape}: one for each class")
+        if not isinstance(given, Tracer):
+            values = np.asarray(given, float)
+            if not NON_NEGATIVE.contains(values).all() or not values.any():
+                raise ValueError(f"priors must be {NON_NEGATIVE.rule}, and not all 0: {values}.")
+        new = log_priors(jnp.asarray(given, float_dtype()))
+        return replace(self, log_priors=jnp.where(self.log_priors > ABSENT / 2, new, ABSENT))
 
 
 def nearness(

@@ -28,7 +28,7 @@ def inverse_factor(matrix: Square) -> Square:
 
 
 def inflation(factor: Square, variances: Float[Array, "*groups size"]) -> Float[Array, "*groups"]:
-    """`sum_j variances_j (U'U)_jj`. With the matrix's own diagonal, its summed inflation factors."""
+    """`sum_j variances_j (U'U)_jj`. With the matrix's diagonal, its summed inflation factors."""
     return (factor * factor * variances[..., None, :]).sum((-2, -1))
 
 

@@ -43,8 +43,9 @@ class Picked(LazyArray):
 
     def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
         array, index = self.array, self.index[rows]
-        contiguous = isinstance(array, np.ndarray) and array.flags.c_contiguous
-        return np.take(array, index, axis=0) if contiguous else array[index]  # `take` is quicker.
+        if isinstance(array, np.ndarray) and array.flags.c_contiguous:
+            return np.take(array, index, axis=0)  # Quicker than indexing.
+        return array[index]
 
 
 def pick(data: Block, index: np.ndarray) -> Block:

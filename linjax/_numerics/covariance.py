@@ -54,7 +54,7 @@ class Covariance(NamedTuple):
 
 
 def standard_units(sums: Sums, l2: Any) -> tuple[Array, Array, Array]:
-    """Each feature's scale, its rounding noise as a variance in that unit, and if it is constant."""
+    """Each feature's scale, its rounding noise as a variance in that unit, and if it's constant."""
     center, means = lax.stop_gradient(sums.centred())
     priors, l2 = lax.stop_gradient((sums.priors, jnp.asarray(l2)))
     spread = jnp.maximum(sums.spread(), (jnp.abs(means) * jnp.sqrt(priors)[:, None]).max(0))
@@ -78,7 +78,7 @@ def blended(sums: Sums, blend: Blend, scale: Array, null: Matrix) -> Covariance:
     shrinkage, l2 = jnp.reshape(blend.shrinkage, (-1, 1)), jnp.asarray(blend.l2)
     l2 = l2 if l2.ndim else diagonal_matrix(jnp.full_like(scale, l2))
     ridge = (l2 * inverse) * inverse[:, None] + diagonal_matrix(shrinkage * diagonal(within))
-    means = sums.centred()[1] * inverse * root(blend.between * sums.priors)[:, None]
+    means = sums.centred()[1] * inverse * root(sums.priors * blend.between)[:, None]
     return Covariance(
         (1 - shrinkage[..., None]) * within, (1 - shrinkage) * mix, means, ridge, null
     )

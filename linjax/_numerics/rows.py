@@ -133,4 +133,5 @@ class AbstractRows(abc.ABC):
 
     def when(self, needed: Bool[Array, ""], work: Callable[[], T], otherwise: T) -> T:
         """`work()` if `needed`. Unlike `lax.cond`, free under `vmap` when no member needs it."""
-        return self.loop(lambda s: s[0], lambda s: (False, work()), (needed, otherwise))[1]
+        start: tuple[Any, T] = (needed, otherwise)
+        return self.loop(lambda s: s[0], lambda _: (False, work()), start)[1]

@@ -14,6 +14,7 @@ import jax
 import jax.core
 import jax.numpy as jnp
 from jax import lax
+from jax.core import Tracer
 from jaxtyping import Array, Bool, Int
 
 from .device import DeviceRows, in_tiles
@@ -42,7 +43,7 @@ def _layout(array: Any) -> tuple[Any, tuple[str, ...] | None] | None:
     """An array's mesh and the axes that split its rows, or None for those if they are hidden."""
     if not isinstance(array, jax.Array):
         return None
-    traced = isinstance(array, jax.core.Tracer)
+    traced = isinstance(array, Tracer)
     sharding = jax.typeof(array).sharding if traced else array.sharding
     if not isinstance(sharding, jax.NamedSharding):
         return None

@@ -48,7 +48,7 @@ def precise(function: Callable[P, T]) -> Callable[P, T]:
 def jitted(
     function: Callable[..., T], static: tuple[str, ...], *, quickly: bool
 ) -> Callable[..., T]:
-    """`function` for a call from Python, compiled `quickly` if that takes longer than running it."""
+    """`function` for a call from Python, compiled `quickly` if it has little work to do."""
     options: dict[str, Any] = {"xla_backend_optimization_level": 1}
     if jax.__version_info__ < (0, 11):  # These have a code generator that is 3 times as quick.
         options |= {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 2}
@@ -58,15 +58,14 @@ def jitted(
 
 
 def compiled(function: Callable[P, T]) -> Callable[P, T]:
-    """Make one step of a fit a single dispatch when eager, and plain code when traced.
+    """Make one step of a fit a single dispatch when eager, and a single trace otherwise.
 
     Arguments are pytrees of parameter-sized arrays; keyword arguments are static.
     """
 
     @functools.wraps(function)
     def step(*args: P.args, **kwargs: P.kwargs) -> T:
-        run = jitted(function, tuple(kwargs), quickly=True) if is_eager() else precise(function)
-        return run(*args, **kwargs)
+        return jitted(function, tuple(kwargs), quickly=is_eager())(*args, **kwargs)
 
     return step
 

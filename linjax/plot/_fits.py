@@ -35,7 +35,7 @@ def training_curve(
         from linjax import plot
 
         model = lj.LogisticRegression(4, 3)
-        plot.training_curve(lj.train(model, X, y, optimizer=optax.adam(0.1), steps=200))
+        plot.training_curve(lj.train(model, X, y, optimizer=optax.lbfgs(), steps=200, l2=1e-2))
         ```
     """
     if solution.history is None:

@@ -83,8 +83,10 @@ def begin(problem: Problem, plan: Plan, fallback: Point, loss: Scalar, start: Po
         zero + 1,
         problem.frame.weights(start),
         zero,
-        *jnp.zeros(3, bool),
-        jnp.isfinite(loss),
+        converged=jnp.array(False),
+        paused=jnp.array(False),
+        doubtful=jnp.array(False),
+        more=jnp.isfinite(loss),
     )
     history = None if plan.exact else History(Memory.empty(start), loss, jnp.int32(0))
     shapes = {"coupled": (1, start.size, start.size), "blocks": (outputs, size, size)}

@@ -57,7 +57,8 @@ def _differentiable_jvp(
         return _mean(*rows.sum(_gradient, family, center, at), penalty)
 
     def hessian_times(v: Linear) -> Linear:
-        return _mean(*rows.sum(_hessian_times, family, center, at, v), l2 * v.weight)
+        sums, total = rows.sum(_hessian_times, family, center, at, v)
+        return _mean(sums, total, l2 * v.weight)
 
     def solve(times: Callable[[Linear], Linear], right: Linear) -> Linear:
         return _conjugate_gradients(times, _preconditioner(optimum), right)

@@ -109,7 +109,7 @@ def _find(
     )
     state, unbounded = descend_or_diverge(rows, family, plan, problem, limits, state)
     at = state.search.trial
-    if basis is not None:
+    if basis is not None and center is not None:
         at, center = _from_row_space(at, problem.frame.center, basis, center)
     center = problem.frame.center if center is None else center
     optimum = implicit.Optimum(at, center, problem, state.hessian, basis, unbounded)

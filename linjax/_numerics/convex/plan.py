@@ -34,7 +34,7 @@ class Plan:
 
 
 def choose(size: int, width: int, outputs: int, *, quadratic: bool, sparse: bool) -> Plan:
-    """The plan for `size` rows. `sparse` weights, under `l1`, must stay in their own coordinates."""
+    """The plan for `size` rows. `sparse` weights, under `l1`, must keep their coordinates."""
     block = width + 1
     whiten = not sparse and width <= _MAX_WHITENED
     if outputs * block**2 > _MAX_BLOCK_ENTRIES or (quadratic and whiten) or size < width // 4:

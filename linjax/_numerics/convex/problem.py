@@ -68,7 +68,7 @@ class Frame(NamedTuple):
     """The coordinates `matrix @ ((x - center) / scale)`, in which the features are near white.
 
     `covariance` and `stiffness` are the Hessians there of a unit-curvature loss and of the `l2`
-    penalty. They are vectors if only their diagonals are used, and `matrix` is None for the identity.
+    penalty. They are vectors if only their diagonals are used. `matrix` is None for the identity.
     """
 
     center: Float[Array, " features"]
