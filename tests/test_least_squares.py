@@ -70,9 +70,10 @@ def test_soft_labels_are_regression_targets(shape, l2):
 def test_collinear_columns_get_the_shortest_weights(scales):
     X, y = blobs(30, 3, 3)
     X = (X * scales).astype(np.float32)
+    alone = oracles.ridge(X.astype(float), np.eye(3)[y])[0]
+    limit = np.c_[alone[:, 0] / 5, alone[:, 1:], 2 * alone[:, 0] / 5]
     X = np.c_[X, 2 * X[:, 0]]
-    weight, limit = np.asarray(fit(X, y).weight), oracles.ridge(X.astype(float), np.eye(3)[y])[0]
-    np.testing.assert_allclose(weight * X.std(0), limit * X.std(0), atol=2e-5)
+    np.testing.assert_allclose(fit(X, y).weight * X.std(0), limit * X.std(0), atol=2e-6)
 
 
 def test_a_tiny_penalty_on_large_duplicate_columns_does_no_harm():
