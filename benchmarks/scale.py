@@ -1,5 +1,6 @@
 """Data larger than memory, a thousand classes, growth with the rows, and the cost of importing."""
 
+import compileall
 import functools
 import itertools
 import statistics
@@ -237,6 +238,7 @@ print(time.perf_counter() - start)
 
 
 def importing():
+    compileall.compile_dir(lj.__path__[0], quiet=1)  # As an installer does.
     times = [float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(3)]
     added = seconds(statistics.median(times))
     print(f"\nimport linjax adds {added} to importing its dependencies (target 0.2 s).", flush=True)
