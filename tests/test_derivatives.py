@@ -139,7 +139,7 @@ def test_a_fit_over_many_blocks(model):
         return lj.solve(model(60, 3), X + t * direction, y, l2=0.01 + t).model.weight[0, :2].sum()
 
     assert jax.jit(jax.grad(fit))(0.0, X, direction) == pytest.approx(
-        slope(fit, step=1e-5), rel=1e-5
+        float(slope(fit, step=1e-5)), rel=1e-5
     )
 
 

@@ -51,6 +51,22 @@ def _softplus_pair_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[t
     return softplus_pair(*primals), (p * tangents[0], -q * tangents[0])
 
 
+@jax.custom_jvp
+def log_ndtr_pair(a: Array) -> tuple[Array, Array]:
+    """The logarithms of the normal distribution function at `-a` and `a`, from its smaller tail."""
+    small = log_ndtr(-jnp.abs(a))
+    large = jnp.log1p(-jnp.exp(small))
+    return jnp.where(a > 0, small, large), jnp.where(a > 0, large, small)
+
+
+@log_ndtr_pair.defjvp
+def _log_ndtr_pair_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple, tuple]:
+    below, above = log_ndtr_pair(*primals)
+    density = -(primals[0] ** 2 + jnp.log(2 * jnp.pi)) / 2
+    slopes = -jnp.exp(density - below), jnp.exp(density - above)
+    return (below, above), tuple(slope * tangents[0] for slope in slopes)
+
+
 def _entropy(shares: Array) -> Float[Array, ""]:
     return -xlogy(shares, shares / shares.sum()).sum()
 
@@ -123,7 +139,8 @@ class Probit(AbstractGLMFamily):
 
     def __call__(self, scores: Scores, block: Block) -> Losses:
         (failure, success), a = _outcomes(block), self.predictor(scores, block)
-        return -failure * log_ndtr(-a) - success * log_ndtr(a)
+        below, above = log_ndtr_pair(a)
+        return -failure * below - success * above
 
     def mean(self, predictor: Array) -> Array:
         return jax.scipy.special.ndtr(predictor)

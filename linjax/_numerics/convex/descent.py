@@ -281,7 +281,7 @@ def _propose(
     if problem.l1 is None:
         direction = directions.newton(problem, hessian, memory, gradient)
     else:
-        direction = directions.proximal(problem, hessian, memory, point, gradient)
+        direction = problem.free(directions.proximal(problem, hessian, memory, point, gradient))
     gains = -_slope(problem, point, gradient, direction).sum(1)
     # Weigh each output by its own curvature, or a rare class would be left far from its optimum.
     mean = position.curvature.sum()

@@ -112,7 +112,7 @@ def _preconditioner(optimum: Optimum) -> Callable[[Linear], Linear]:
             return solved
         # Outside the span of the rows there is only the penalty.
         outside = free(residual.weight - reduced.weight @ basis)
-        outside -= (outside @ basis.T) @ basis
+        outside = free(outside - (outside @ basis.T) @ basis)  # Again, for what rounding left.
         inverse = jnp.where(problem.l2 > 0, 1 / positive_or_one(problem.l2), 0)
         return solved._replace(weight=solved.weight @ basis + inverse * outside)
 
