@@ -22,8 +22,8 @@ DATA = {
 TWO, TWO_CORRELATED, TEN, TEN_CORRELATED, FASHION, LETTER, FLIGHTS = DATA
 
 
-def job(model, match, data, target, patience=30.0):
-    return Job(f"{model}, {data}", target, lambda: match(*DATA[data]()).contenders(), patience)
+def job(model, match, data, target, **limits):
+    return Job(f"{model}, {data}", target, lambda: match(*DATA[data]()).contenders(), **limits)
 
 
 def with_summary():
@@ -39,7 +39,7 @@ def with_summary():
 
 
 CORE = [
-    job("Softmax", matches.logistic, FASHION, 8, patience=90),
+    job("Softmax", matches.logistic, FASHION, 8, patience=40, goal=0.34992),
     job("Softmax", matches.logistic, LETTER, 5, patience=10),
     job("Softmax", matches.logistic, TEN_CORRELATED, 5),
     job("Softmax", matches.logistic, TEN, 3),

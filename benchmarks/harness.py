@@ -42,6 +42,8 @@ class Job:
     build: Callable[[], Sequence[Contender]]
     patience: float = 30.0
     """The seconds that a peer gets, until another has set a time to beat."""
+    goal: float | None = None
+    """The objective that a peer must reach, if it is not linjax's own."""
 
 
 @dataclasses.dataclass
@@ -136,7 +138,7 @@ def measure_peers(peers, goal, patience, budget=1.0):
         timing = apart(lambda beat, peer=peer: measure(peer, goal, budget, beat), patience)
         yield peer, timing or patience
         if timing and timing.reached and peer.counts:
-            patience = min(patience, 1.5 * timing.first + budget)
+            patience = min(patience, 1.2 * timing.first + 0.3)
 
 
 def seconds(value):
@@ -154,7 +156,7 @@ def run_job(job):
     mine = measure_linjax(ours)
     _print_line(ours.name, mine, f"adds {mine.added_mb:.0f} MB, peak {mine.peak_mb:.0f} MB")
     best, stopped = None, None
-    for peer, timing in measure_peers(peers, mine.objective, job.patience):
+    for peer, timing in measure_peers(peers, job.goal or mine.objective, job.patience):
         if not isinstance(timing, Timing):
             print(f"  {peer.name:34} stopped after {seconds(timing)}", flush=True)
             stopped = stopped or timing
