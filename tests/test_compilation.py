@@ -1,5 +1,6 @@
 """Costs that users must not pay: compiling again, a heavy import, and work that can't fit."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -87,6 +88,8 @@ def test_importing_loads_no_extra_changes_no_setting_and_starts_no_backend():
 OVERSIZE = """
 import resource
 
+import re
+
 import jax
 import numpy as np
 
@@ -125,3 +128,31 @@ def test_oversize_work_is_refused_within_two_gigabytes_with_its_size_and_an_alte
     for message, (size, alternative) in zip(python(OVERSIZE), REFUSALS, strict=True):
         assert size in message
         assert alternative in message
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lj.LeastSquaresClassifier(50, 3),
+        lj.QuadraticDiscriminantAnalysis(30, 3),
+        lj.FisherDiscriminant(30, 3),
+        lj.LogisticRegression(50, 3),
+    ],
+    ids=lambda model: type(model).__name__,
+)
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="LAPACK is the CPU's")
+def test_lapack_gets_no_stack_since_two_at_once_can_hang(model):
+    def loss(X):
+        return lj.solve(model, X, np.arange(40) % 3, l2=0.1).loss
+
+    X = np.zeros((7, 40, model._schema.width), np.float32)
+    text = jax.jit(jax.vmap(jax.grad(loss))).lower(X).as_text()
+    assert set(re.findall(r"@lapack_.*? : \(tensor<\d+x\d+x(\w)", text)) == {"f"}
+
+
+def test_a_second_pass_is_compiled_as_a_branch_under_vmap():
+    def fit(X):
+        return lj.solve(lj.LeastSquaresClassifier(50, 3), X, np.arange(9) % 3, l2=0.1).model
+
+    text = jax.jit(jax.vmap(fit)).lower(np.zeros((7, 9, 50), np.float32)).compile().as_text()
+    assert " conditional(" in text[text.index("ENTRY") :]

@@ -151,3 +151,18 @@ def test_separable_folds_warn():
 def test_bad_input_is_named(arguments, error, message):
     with pytest.raises(error, match=message):
         lj.cross_validate(SQUARES, **{"X": X, "y": y, "grid": L2, "folds": FOLDS} | arguments)
+
+
+def test_accuracy_decides_where_fishers_axes_span_all_the_features():
+    grid = {"l2": [0.01, 1000.0]}
+    result = lj.cross_validate(lj.FisherDiscriminant(2, 3), X[:, :2] * [1, 10], y, grid=grid)
+    assert result.accuracy[0].mean() > result.accuracy[1].mean()
+    assert result.best == {"l2": 0.01}
+
+
+def test_a_fitted_perceptron_does_not_remember_the_held_out_rows():
+    noise, labels = np.random.default_rng(0).standard_normal((60, 200)), np.arange(60) % 2
+    fresh = lj.Perceptron(200, 2)
+    fitted = lj.solve(fresh, noise, labels).model
+    expected = lj.cross_validate(fresh, noise, labels).accuracy
+    assert_array_equal(lj.cross_validate(fitted, noise, labels).accuracy, expected)

@@ -4,6 +4,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 from data import blobs, mixing, reference
@@ -497,3 +498,23 @@ def test_titanic_probabilities_are_the_published_ones():
     model = fit(BERNOULLI, x, table.Survived == "Yes", 2, sample_weight=table.Freq, smoothing=0)
     assert_allclose(model.priors[1], 0.323035, atol=1e-6)
     assert_allclose(model.means[:, 0], [0.91543624, 0.51617440], atol=1e-6)
+
+
+def test_a_class_can_come_back_from_a_prior_of_zero():
+    without = lj.solve(LDA(4, 3), X, Y).model.with_priors([1, 1, 0])
+    assert not without.predict_proba(X)[:, 2].any()
+    assert_allclose(without.with_priors([1, 1, 1]).priors, 1 / 3, rtol=1e-6)
+
+
+@pytest.mark.parametrize("method", ["__call__", "predict", "predict_proba", "predict_log_proba"])
+def test_bernoulli_names_a_value_out_of_range_in_any_prediction(method):
+    with pytest.raises(ValueError, match=r"column 2\) is 7, but .* must be in \[0, 1\]"):
+        getattr(BERNOULLI(4, 3), method)([[0, 1, 7, 0]])
+
+
+def test_weight_decay_leaves_the_null_directions_alone():
+    twice = np.c_[X, X[:, 0]]
+    fitted = lj.solve(LDA(5, 3), twice, Y).model
+    with pytest.warns(lj.ConvergenceWarning):
+        trained = lj.train(fitted, twice, Y, optimizer=optax.adamw(0.1, weight_decay=1), steps=3)
+    assert_array_equal(trained.model.precision.support.null, fitted.precision.support.null)

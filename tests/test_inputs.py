@@ -175,6 +175,23 @@ def test_such_a_column_is_found_when_one_row_in_many_differs():
         lj.solve(MODEL, x, y)
 
 
+@pytest.mark.parametrize("form", [np.float64, np.float32, jnp.asarray])
+def test_a_rare_step_on_a_large_offset_is_refused_in_any_form(form):
+    rare = np.arange(10_000) < 10
+    with pytest.raises(ValueError, match="column 0 varies by 10 "):
+        lj.solve(lj.FisherDiscriminant(1, 2), form(1e6 + 10.0 * rare[:, None]), rare)
+
+
+def test_a_column_that_is_constant_in_each_batch_is_resolved_across_them():
+    batches = [(with_value(X, np.s_[:, 1], year), Y) for year in (2013, 2014)]
+    assert lj.solve(MODEL, batches).converged
+
+
+def test_a_response_that_float32_cannot_resolve_is_named():
+    with pytest.raises(ValueError, match=r"^y varies by .* around 1\.7e\+09"):
+        lj.solve(lj.GLM(4, family="gaussian"), X, 1.7e9 + 3 * X[:, 0].astype(float))
+
+
 def test_a_deleted_row_does_not_hide_such_a_column():
     x = with_value(X + np.array([0, 1e12, 0, 0]), 0, 0)
     with pytest.raises(ValueError, match="column 1 varies"):
@@ -191,7 +208,9 @@ def test_a_large_constant_column_is_no_fault():
 def test_float64_resolves_what_float32_cannot_and_has_its_own_limit():
     x = X + np.array([0, 1e9, 0, 0])
     np.testing.assert_allclose(lj.solve(MODEL, x, Y).model(x), least_squares(X, Y), atol=1e-7)
-    with pytest.raises(ValueError, match=r"float64 can't resolve\. Subtract .* rescale it\.$"):
+    with pytest.raises(
+        ValueError, match=r"float64 can't resolve\. Subtract its mean and rescale it\.$"
+    ):
         lj.solve(MODEL, X.astype(np.int64) + np.array([0, 10**18, 0, 0]), Y)
 
 

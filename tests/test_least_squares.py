@@ -106,3 +106,9 @@ def test_wide_fits_and_their_gradients_hold_no_square_of_the_features(model):
     program = jax.jit(gradient).lower(X).as_text()
     assert "12x1001x" in program
     assert not any(f"{a}x{b}x" in program for a in (1001, 1002) for b in (1001, 1002))
+
+
+def test_wide_data_too_large_to_copy_is_refused_at_once():
+    X = np.broadcast_to(np.float16(1), (30_000, 40_000))
+    with pytest.raises(ValueError, match=r"30,000 x 40,000 entries .* LogisticRegression"):
+        fit(X, np.arange(30_000) % 2, 2, l2=1.0)

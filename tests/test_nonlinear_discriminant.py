@@ -89,3 +89,10 @@ def test_derivatives_through_solve_are_right_at_tied_eigenvalues():
         return (model.transform(np.arange(3.0)) ** 2).sum() + model.eigenvalues.sum()
 
     slope_checker(spread)(symmetric)
+
+
+def test_calibration_takes_batches_of_bare_features():
+    model = fit(lj.FisherDiscriminant(4, 3))
+    assert_space_of(
+        model.calibrate([X[:40], X[40:]]), np.asarray(model.classifier.predict_proba(X))
+    )

@@ -17,7 +17,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import linjax as lj
 from linjax import plot
-from linjax.sklearn import FisherDiscriminant
+from linjax.sklearn import BernoulliNaiveBayes, FisherDiscriminant
 
 mpl.use("agg")
 
@@ -165,3 +165,10 @@ def test_odds_ratios_come_with_their_intervals(classes):
 def test_what_cannot_be_drawn_is_refused(draw, error, cause):
     with pytest.raises(error, match=cause):
         draw()
+
+
+def test_regions_go_through_an_estimators_own_preparation():
+    estimator = BernoulliNaiveBayes(binarize=0.7).fit(X[:, :2], y)
+    ax = plot.decision_regions(estimator, X[:, :2], y, resolution=30)
+    filled = [c for c in ax.collections if isinstance(c, ContourSet) and c.filled]
+    assert len(filled) == len(set(estimator.predict([[0, 0], [0, 1], [1, 0], [1, 1]])))

@@ -423,3 +423,11 @@ def test_a_converted_classifier_predicts_as_before(estimator, classes, x64):
 def test_what_would_convert_wrongly_is_refused(peer, labels, error, cause):
     with pytest.raises(error, match=cause):
         ours.from_sklearn(peer.fit(X, labels))
+
+
+@pytest.mark.parametrize("method", ["fit", "partial_fit"])
+def test_fishers_targets_give_the_regression_on_those_targets(method):
+    rare, estimator = y == 0, ours.LeastSquaresClassifier(targets="fisher")
+    getattr(estimator, method)(X, rare, **{"classes": [False, True]} if method != "fit" else {})
+    peer = linear_model.LinearRegression().fit(X, np.where(rare, 3, -1.5))
+    assert_allclose(estimator.coef_[0], peer.coef_, atol=1e-10)

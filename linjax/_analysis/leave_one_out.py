@@ -14,7 +14,7 @@ from .._core.solution import Solution, conclude
 from .._fitting.solve import fit
 from .._models.lda import LinearDiscriminantAnalysis
 from .._models.least_squares import LeastSquaresClassifier
-from .._models.linear import outputs
+from .._models.linear import class_weights, outputs
 from .._models.priors import log_priors
 from .._models.tally import Tally, tally
 from .._numerics import wide
@@ -87,7 +87,7 @@ def _divisor(remainder: Array) -> tuple[Array, Array]:
 def _least_squares(
     rows: AbstractRows, model: LeastSquaresClassifier, l2: Any
 ) -> tuple[Updated, Solution]:
-    solution = _checked(rows.sum(_totals, model), tally(rows, model._schema))
+    solution = _checked(class_weights(rows, model.num_classes), tally(rows, model._schema))
     counts = solution.model
     if rows.is_wide:
         block = rows.whole()
@@ -99,10 +99,6 @@ def _least_squares(
     frame = whitened_frame(rows, class_sums(rows, 1), Blend(0.0, l2 / 2)).model
     products = rows.sum(_products, model, frame)
     return rows.map(_primal_update, model, counts, frame, products), solution
-
-
-def _totals(block: Block, model: LeastSquaresClassifier) -> Float[Array, " classes"]:
-    return model._indicators(block) @ block.weight
 
 
 @compiled

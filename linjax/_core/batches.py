@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._numerics.rows import Block
-from .faults import Extents
+from .resolution import Resolution
 
 _REITERABLE = "Pass a list, a loader, or an object whose __iter__ starts afresh"
 
@@ -28,13 +28,15 @@ class Batches:
     A look at the first batch costs no pass: the next pass goes on from it.
     """
 
-    def __init__(self, source: Any, read: Callable[..., Block], extents: Extents | None) -> None:
+    def __init__(
+        self, source: Any, read: Callable[..., Block], resolution: Resolution | None
+    ) -> None:
         if isinstance(source, Iterator):
             raise TypeError(
                 "The batches are a one-shot iterator, but a fit may need a second pass. "
                 f"{_REITERABLE}; or in one pass, add up Moments.of(X, y, ...) of each batch."
             )
-        self.source, self.read, self.extents = source, read, extents
+        self.source, self.read, self.resolution = source, read, resolution
         self.size: int | None = None
         """The number of rows, once a pass has been completed."""
         self._begun: tuple[Block, Iterator[Block]] | None = None
@@ -48,7 +50,7 @@ class Batches:
         yield from rest
 
     def _one_pass(self) -> Iterator[Block]:
-        size, form, extents = 0, None, self.extents if self.size is None else None
+        size, form, resolution = 0, None, self.resolution if self.size is None else None
         for number, batch in enumerate(self.source):
             try:
                 block = self._block(batch)
@@ -57,8 +59,8 @@ class Batches:
                 raise kind(f"Batch {number}: {error}") from None
             if len(block.x) and _form(block) != (form := form or _form(block)):
                 raise ValueError(f"Batch {number} has {_form(block)}, but the first has {form}.")
-            if extents is not None:
-                extents.add(block)
+            if resolution is not None:
+                resolution.add(block)
             size += len(block.x)
             yield block
         if self.size not in (None, size):
@@ -68,8 +70,8 @@ class Batches:
             )
         if not size:
             raise ValueError(f"The batches have no rows, or were used up. {_REITERABLE}.")
-        if extents is not None:
-            extents.require_resolvable()
+        if resolution is not None:
+            resolution.require()
         self.size = size
 
     def _block(self, batch: Any) -> Block:

@@ -8,14 +8,12 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
 
 from .._numerics.rows import Block
 from .._numerics.tracing import float_dtype
 from .schema import NON_NEGATIVE, REALS, AbstractDomain, Classes, Schema
 
 _SEARCH_ENTRIES = 1 << 22
-_SAMPLE_ROWS = 256
 _SHOWN_LABELS = 12
 
 
@@ -131,62 +129,3 @@ def refuse_bad_data(schema: Schema, batches: Iterable[Block], *, numbered: bool)
             f"Only one class has rows (class {int(classes.pop())}), but a classifier needs rows in "
             "at least two classes."
         )
-
-
-class Extents:
-    """The ranges of host columns, to find one whose variation would vanish on the way to float32.
-
-    A sample of the rows clears almost every column; the few that it doesn't are read whole.
-    """
-
-    def __init__(self) -> None:
-        self.low: Any = None
-        self.high: Any = None
-
-    def add(self, block: Block) -> None:
-        """Take in more rows."""
-        x, size = block.x, float_dtype().itemsize
-        narrows = x.dtype.itemsize >= (size if x.dtype.kind in "iu" else 2 * size)
-        if not (narrows and isinstance(x, np.ndarray) and x.ndim == 2):
-            return
-        weight = None if isinstance(block.weight, Tracer) else _fetched(block.weight)
-        weight = weight if isinstance(weight, np.ndarray) else None
-        if self.low is None:
-            # Extended precision keeps the last digits of a 64-bit integer.
-            self.low = np.full(x.shape[1], np.inf, np.longdouble)
-            self.high = -self.low
-
-        def widen(rows: slice, columns: Any) -> None:
-            values = _live(x[rows][:, columns], None if weight is None else weight[rows])
-            if values is not None and len(values):
-                self.low[columns] = np.minimum(self.low[columns], values.min(0))
-                self.high[columns] = np.maximum(self.high[columns], values.max(0))
-
-        widen(slice(None, None, len(x) // _SAMPLE_ROWS + 1), slice(None))
-        if len(x) >= _SAMPLE_ROWS and len(doubtful := self._narrow()):
-            step = max(_SEARCH_ENTRIES // x.shape[1], 1)
-            for start in range(0, len(x), step):
-                widen(slice(start, start + step), doubtful)
-
-    def _narrow(self) -> np.ndarray:
-        """The columns whose range so far is too small for their size, or still empty."""
-        limits, size = np.finfo(float_dtype()), np.maximum(-self.low, self.high)
-        least = np.maximum(64 * limits.eps * size, limits.tiny / limits.eps)
-        with np.errstate(invalid="ignore"):
-            return np.flatnonzero((size != 0) & (self.high - self.low < least))
-
-    def require_resolvable(self) -> None:
-        """Raise `ValueError` for a column that varies, but would reach the fit as a constant."""
-        if self.low is None:
-            return
-        for column in self._narrow():
-            low, high = self.low[column], self.high[column]
-            spread, size = float(high - low), float(max(-low, high))
-            # Less than this is a float's own rounding, in a column that is meant to be constant.
-            if spread > min(4 * np.finfo(np.float64).eps * size, 0.5):
-                wider = ", or turn on float64 with jax.config.update('jax_enable_x64', True)"
-                raise ValueError(
-                    f"X's column {column} varies by {spread:.3g} around {size:.3g}, which "
-                    f"{float_dtype()} can't resolve. Subtract the column's mean and rescale it"
-                    f"{wider if float_dtype() == np.float32 else ''}."
-                )

@@ -15,7 +15,8 @@ from .._numerics.rows import AbstractRows, Block
 from .._numerics.sharded import device_rows
 from .._numerics.tracing import float_dtype, is_eager
 from .batches import Batches, is_batches
-from .faults import Extents, refuse_labels
+from .faults import refuse_labels
+from .resolution import Resolution
 from .schema import Classes, Schema
 
 T = TypeVar("T")
@@ -180,18 +181,19 @@ def read_rows(
 ) -> AbstractRows:
     """The rows of arrays or batches, with the schema as their first stage.
 
-    For `fitting`, a column is refused if narrowing it would leave a constant.
+    For `fitting`, a column is refused if the fit would take it for a constant.
     """
-    extents = Extents() if fitting else None
+    resolution = Resolution(schema) if fitting else None
     if not is_batches(X, y):
         block = read_block(schema, X, y, weight, offset)
         if not len(block.x):
             raise ValueError("X has no rows.")
-        if extents is not None:
-            extents.add(block)
-            extents.require_resolvable()
-        return rows_of(block).then(schema)
-    batches = Batches(X, lambda *parts: _to_host(read_block(schema, *parts)), extents)
+        rows = rows_of(block)
+        if resolution is not None:
+            resolution.add(rows.data if isinstance(rows, HostRows) else block)
+            resolution.require()
+        return rows.then(schema)
+    batches = Batches(X, lambda *parts: _to_host(read_block(schema, *parts)), resolution)
     if weight is not None or offset is not None:
         raise TypeError("With batches, put weights and offsets in each: (X, y, weight, offset).")
     if not is_eager():

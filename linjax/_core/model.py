@@ -142,12 +142,12 @@ def _predict(model: AbstractClassifier, x: Array) -> Array:
 
 def _refuse_nan_scores(model: AbstractClassifier, X: Any, labels: Any) -> None:
     row = int(labels.ravel().argmin())
-    x, features = as_array("X", X), model._schema.features
+    x = as_array("X", X)
     values = row_of(x if labels.ndim == 1 else x.reshape(labels.size, -1), row)
-    bad = np.flatnonzero(~features.contains(values.astype(np.float64)))
+    bad = np.flatnonzero(~np.isfinite(values.astype(np.float64)))
     cause = "the model's parameters are not finite, or the scores overflow"
     if len(bad):
-        cause = f"its column {bad[0]} is {values.flat[bad[0]]}, but X must be {features.rule}"
+        cause = f"its column {bad[0]} is {values.flat[bad[0]]}, but X must be finite"
     raise ValueError(f"The scores of row {row} are NaN: {cause}.")
 
 

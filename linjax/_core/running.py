@@ -18,7 +18,7 @@ from .._numerics.sharded import ShardedRows, on_mesh
 from .._numerics.tracing import Boxed, float_dtype, is_eager, precise
 from .faults import refuse_bad_data
 from .inputs import as_array, on_host, on_one_device, require_shape, rows_of
-from .schema import Schema
+from .schema import REALS, Schema
 from .solution import Solution, Status, code
 
 T = TypeVar("T")
@@ -80,9 +80,10 @@ def per_row(
     """`method(model, x)` of rows `x`, for `X` with any leading axes; in blocks on the host.
 
     An `offset` for each row is passed on as a third argument. Without `on_device` the result may
-    be a NumPy array.
+    be a NumPy array. An eager call raises on a value outside a model's restricted range.
     """
-    x, width = as_array("X", X), model._schema.width
+    x, schema = as_array("X", X), model._schema
+    width = schema.width
     if width is not None:
         require_shape("X", x, (..., width), f"(..., {width}), since the model has {width} features")
     lead = x.shape[:-1] if width is not None or x.ndim == 1 else x.shape[:1]
@@ -96,8 +97,16 @@ def per_row(
         values = run(_call_on_blocks, rows_of(Block(x, offset=offset)), method, model)
     else:
         values = run(_call_whole, rows_of(Block(jnp.asarray(x), offset=offset)), method, model)
+    if schema.features != REALS and is_eager() and _has_gaps(values):
+        explain(Schema(width, None, schema.features), rows_of(Block(x)))
     values = values.reshape(lead + values.shape[1:])
     return jax.device_put(values) if on_device and isinstance(values, np.ndarray) else values
+
+
+def _has_gaps(values: Any) -> bool:
+    """Whether some result is NaN, or the label -1 that stands for it."""
+    values = np.asarray(values)
+    return bool((values < 0 if values.dtype.kind == "i" else np.isnan(values)).any())
 
 
 def _call_whole(rows: DeviceRows, method: Callable[..., T], model: Any) -> T:

@@ -18,10 +18,11 @@ from .._core.model import replace
 from .._core.running import explain, report, run
 from .._core.solution import Solution, Status, code, is_failure
 from .._models.expansion import BasisExpansion
+from .._models.perceptron import Perceptron
 from .._numerics.host import HostRows
 from .._numerics.rows import AbstractRows
 from .._numerics.stacks import item
-from .._numerics.tracing import compiled
+from .._numerics.tracing import compiled, epsilon
 from .folds import Folds, read_folds
 from .held_out import Scored, Search, score_folds
 from .solve import Model, fit, read_options, require_model, with_keywords_checked
@@ -36,7 +37,7 @@ class CrossValidation(eqx.Module, Generic[Model]):
         accuracy: The share of their weight that `predict` gets right. NaN for a Gaussian or
             Poisson `GLM`.
         best: The keywords that vary, at the point of least mean loss. Of equal points, the one
-            with the largest values.
+            with the largest values. If the loss is the same everywhere, accuracy decides.
         solution: The fit to all the rows, at `best`.
         status: How each fit ended, as a `Status`.
     """
@@ -101,7 +102,9 @@ def cross_validate(
     points = _read_grid(model, {} if grid is None else grid, keywords)
     split = read_folds(folds, rows.data, key)
     order = _strongest_first(points)
-    search = Search(model, read_options(max_steps, tol), fixed, item(points, order), order)
+    search = Search(
+        _unlearnt(model), read_options(max_steps, tol), fixed, item(points, order), order
+    )
     scored, best, solution = run(_validate, rows, search, split)
     _report(scored.status, model, rows)
     best = {name: best[name] for name in points}  # A compiled function sorts the names.
@@ -109,6 +112,18 @@ def cross_validate(
         best = {name: np.asarray(value).item() for name, value in best.items()}
     solution = report(solution, model._schema, rows)
     return CrossValidation(points, scored.loss, scored.accuracy, best, solution, scored.status)
+
+
+def _unlearnt(model: Model) -> Model:
+    """A perceptron's fit depends on its start, which may have seen the held-out rows: zero it."""
+
+    def is_perceptron(part: Any) -> bool:
+        return isinstance(part, Perceptron)
+
+    def zeroed(part: Any) -> Any:
+        return jax.tree.map(jnp.zeros_like, part) if is_perceptron(part) else part
+
+    return jax.tree.map(zeroed, model, is_leaf=is_perceptron)
 
 
 def _read_grid(model: Any, grid: Any, fixed: Mapping[str, Any]) -> dict[str, Any]:
@@ -163,7 +178,11 @@ def _validate(
 @compiled
 def _tabulated(scored: Scored, order: Int[Array, " points"]) -> tuple[Scored, Int[Array, ""]]:
     # A class that only one fold has gives that fold a vast loss, the same at every point.
-    excess = (scored.loss - jnp.nanmin(scored.loss, 1, keepdims=True)).sum(0)
+    least = jnp.nanmin(scored.loss, 1, keepdims=True)
+    # Fisher's loss is the same at every point when its axes span all the features.
+    flat = (scored.loss - least <= epsilon() ** 0.5 * jnp.abs(least)).all()
+    errors, excess = -scored.accuracy.sum(0), (scored.loss - least).sum(0)
+    excess = jnp.where(flat & (errors.max() > errors.min()), errors, excess)
     back = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=order.dtype))
     best = jnp.where(jnp.isnan(excess), jnp.inf, excess).argmin()
     return jax.tree.map(lambda table: table.T[back], scored), best

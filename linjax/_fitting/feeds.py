@@ -14,7 +14,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Bool, Int, UInt32
 
 from .._core.running import run
 from .._core.schema import Schema
@@ -23,7 +23,7 @@ from .._models.tally import tally
 from .._numerics.chunks import LazyArray
 from .._numerics.device import DeviceRows
 from .._numerics.host import HostRows
-from .._numerics.rows import AbstractRows, Block, add
+from .._numerics.rows import AbstractRows, add, total_weight
 from .._numerics.sharded import ShardedRows
 from .._numerics.shuffle import scramble, shuffled
 from .._numerics.tracing import compiled, float_dtype
@@ -72,7 +72,7 @@ class Resident(eqx.Module):
         if self.schedule is not None:
             index, live = self.schedule.at(step)
             rows = rows.take(index if self.kept is None else self.kept[index], live)
-        return rows, 1 if self.usual_weight is None else rows.sum(_weight) / self.usual_weight
+        return rows, 1 if self.usual_weight is None else total_weight(rows) / self.usual_weight
 
     def stretches(self, first: int, longest: int) -> Iterator[tuple["Resident", int]]:
         """From step `first` on, the rows for each run of the compiled loop, and its length."""
@@ -81,10 +81,6 @@ class Resident(eqx.Module):
     def mean(self, function: Callable[..., T], *args: Any) -> T:
         """`function(rows, *args)` on all the data."""
         return run(function, self.rows, *args)
-
-
-def _weight(block: Block) -> Float[Array, ""]:
-    return block.weight.sum()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +109,7 @@ class Streamed:
 
 
 def _share(rows: DeviceRows, function: Callable[..., T], total: Array, args: Any) -> T:
-    share = rows.sum(_weight) / total
+    share = total_weight(rows) / total
     return jax.tree.map(lambda a: share * a, function(rows, *args))
 
 

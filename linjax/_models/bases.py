@@ -3,7 +3,7 @@
 import abc
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
@@ -14,14 +14,13 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from .._core.inputs import as_array, require_shape, rows_of
+from .._core.inputs import as_array, require_shape
 from .._core.model import require_count
-from .._core.running import explain, per_row
+from .._core.running import per_row
 from .._core.schema import REALS, Codes, Schema
 from .._numerics import categories
 from .._numerics.limits import require_room
-from .._numerics.rows import Block
-from .._numerics.tracing import float_dtype, is_eager
+from .._numerics.tracing import float_dtype
 
 _BLOCK_ROWS = 1024
 _MAX_DEGREE = 64
@@ -49,16 +48,7 @@ class AbstractBasis(eqx.Module):
         self, x: Float[ArrayLike, "*batch features"], *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "*batch expanded"]:
         """The features of each row. `key` is unused."""
-        return per_checked_row(type(self)._expand, self, x)
-
-
-def per_checked_row(method: Callable[..., Array], model: Any, X: Any) -> Array:
-    """`per_row`, with an error that names a value out of its range, if the call is eager."""
-    values, schema = per_row(method, model, X), model._schema
-    if schema.features != REALS and is_eager() and np.isnan(values).any():
-        x = np.asarray(as_array("X", X)[:]).reshape(-1, schema.width)
-        explain(Schema(schema.width, None, schema.features), rows_of(Block(x)))
-    return values
+        return per_row(type(self)._expand, self, x)
 
 
 def _require_width(width: int, alternative: str) -> None:

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from .._core.inputs import as_array, is_batches, read_rows, require_shape
 from .._core.keywords import read_keywords
 from .._core.model import AbstractModel, Options, replace, require_count
+from .._core.running import per_row
 from .._core.schema import NON_NEGATIVE, Schema
 from .._core.solution import Solution, conclude, data_status
 from .._numerics import tables
@@ -19,7 +20,6 @@ from .._numerics.limits import require_room
 from .._numerics.profiles import inverse_root, low_rank_loss, principal, signs
 from .._numerics.rows import AbstractRows
 from .._numerics.tracing import compiled, epsilon, float_dtype, positive_or_one
-from .bases import per_checked_row
 
 # Rows carry their positions as floats, and float32 counts exactly up to here.
 _MAX_ROWS = 2**24
@@ -227,13 +227,13 @@ class CorrespondenceAnalysis(AbstractModel):
         return self._of_columns(Points._fit_of, columns)
 
     def _of_rows(self, method: Callable[..., Array], rows: Any) -> Array:
-        return per_checked_row(method, self.columns, rows)
+        return per_row(method, self.columns, rows)
 
     def _of_columns(self, method: Callable[..., Array], columns: Any) -> Array:
         counts, size = as_array("columns", columns), self.rows._schema.width
         meaning = f"(..., {size}), with each column's counts along the last axis, as in table.T"
         require_shape("columns", counts, (..., size), meaning)
-        return per_checked_row(method, self.rows, counts)
+        return per_row(method, self.rows, counts)
 
     def row_distances(self) -> Float[Array, "rows rows"]:
         """The squared distances between rows. With all the axes, their chi-square distances."""

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 from .._core.model import AbstractLinearClassifier, Options, replace
 from .._core.schema import Classes, Schema
 from .._core.solution import Solution, Status, conclude, first_of, sums_status
+from .._numerics import lapack
 from .._numerics.discriminant import within_blend
 from .._numerics.gaussian import filled
 from .._numerics.moments import Sums, class_sums
@@ -37,7 +38,7 @@ class _Classes(NamedTuple):
         share, log_length, shift = unknowns
         gap = self.means[1] - self.means[0]
         mixed = share * self.covariances[1] + (1 - share) * self.covariances[0]
-        direction = jnp.linalg.solve(mixed, gap)
+        direction = lapack.inverse(mixed) @ gap
         direction /= jnp.linalg.norm(direction)
         log_odds = jnp.log(self.priors[1] / self.priors[0])
         bias = shift + log_odds / (direction @ gap) - direction @ self.means.mean(0)
@@ -152,7 +153,7 @@ def _root(
     def newton(state: tuple) -> tuple:
         x, steps, _, _ = state
         jacobian, value = jax.jacfwd(lambda x: (function(fixed, x),) * 2, has_aux=True)(x)
-        inverse = jnp.linalg.pinv(jacobian, rtol=epsilon() ** 0.5)
+        inverse = lapack.singly(jnp.linalg.pinv, rtol=epsilon() ** 0.5)(jacobian)
         step = inverse @ value
         return x - step / jnp.maximum(2 * jnp.abs(step).max(), 1), steps + 1, value, inverse
 

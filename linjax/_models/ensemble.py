@@ -139,9 +139,6 @@ class AbstractEnsemble(AbstractClassifier):
 
     # Each member's own problem
 
-    def _counts(self, rows: AbstractRows) -> Float[Array, " classes"]:
-        return rows.sum(_class_weights, self._schema)
-
     def _rows_of(self, rows: AbstractRows, sides: Sides) -> AbstractRows:
         if not self._drops_rows or self.num_classes == 2:
             return rows.then(Partial(_relabel, sides))
@@ -175,11 +172,11 @@ class AbstractEnsemble(AbstractClassifier):
             resolved = member._resolve(rows, keywords)
             return {k: v for k, v in resolved.items() if k not in keywords or v is not keywords[k]}
 
-        roster = _with_rows(self._sides, self._counts(rows), self.absent)
+        roster = _with_rows(self._sides, linear.class_weights(rows, self.num_classes), self.absent)
         return keywords | {"own": self._each(rows, roster, own)}
 
     def _loss(self, rows: AbstractRows, *, own: Any, **keywords: Any) -> Float[Array, ""]:
-        counts = self._counts(rows)
+        counts = linear.class_weights(rows, self.num_classes)
         roster = _with_rows(self._sides, counts, self.absent)
         losses = self._each(
             rows, roster, lambda member, rows, own: member._loss(rows, **keywords | own), own
@@ -190,7 +187,7 @@ class AbstractEnsemble(AbstractClassifier):
         self, rows: AbstractRows, options: Options, *, own: Any, **keywords: Any
     ) -> Solution[Self]:
         sums = class_sums(rows, self.num_classes, kind) if (kind := self._shared(rows)) else None
-        counts = self._counts(rows) if sums is None else sums.counts
+        counts = linear.class_weights(rows, self.num_classes) if sums is None else sums.counts
         roster = _with_both_sides(self._sides, counts)
 
         def solve(member: Any, rows: AbstractRows, own: dict[str, Any], sides: Sides) -> Solution:
@@ -212,7 +209,7 @@ class AbstractEnsemble(AbstractClassifier):
         return "per_class" if self.num_classes * rows.width**2 <= _MAX_SHARED else None
 
     def _finish(self, rows: AbstractRows, *, own: Any, **keywords: Any) -> Self:
-        counts = self._counts(rows)
+        counts = linear.class_weights(rows, self.num_classes)
         roster = _with_both_sides(self._sides, counts)
         members = self._each(
             rows, roster, lambda member, rows, own: member._finish(rows, **keywords | own), own
@@ -249,10 +246,6 @@ def _repeated(model: Boxed[Any], *, count: int) -> Boxed[Any]:
 def _undecided(model: AbstractEnsemble, x: Array) -> Bool[Array, " rows"]:
     margins = model._margins(x)
     return model._undecided(margins) | jnp.isnan(margins).any(1)
-
-
-def _class_weights(block: Block, schema: Any) -> Float[Array, " classes"]:
-    return (linear.indicators(block, schema.labels.count) * block.weight).sum(1)
 
 
 def _relabel(sides: Sides, block: Block) -> Block:

@@ -22,7 +22,7 @@ from .._numerics.device import DeviceRows
 from .._numerics.limits import require_room
 from .._numerics.rows import AbstractRows, Block
 from .._numerics.tracing import Boxed, float_dtype, select
-from .bases import AbstractBasis, per_checked_row
+from .bases import AbstractBasis
 
 
 class BasisExpansion(AbstractClassifier):
@@ -95,7 +95,7 @@ class BasisExpansion(AbstractClassifier):
     def _forwarded(self, method: str) -> Callable[[ArrayLike], Array]:
         """The head's public `method` as a function of raw rows; `AttributeError` if it has none."""
         getattr(self.head, method)
-        return lambda X: on_rows(self, lambda x: per_checked_row(_caller(method), self, x), X)
+        return lambda X: on_rows(self, lambda x: per_row(_caller(method), self, x), X)
 
     def __call__(self, x: ArrayLike, *, key: PRNGKeyArray | None = None) -> Array:
         """The head's scores. `key` is unused, so that the model fits in `eqx.nn.Sequential`."""

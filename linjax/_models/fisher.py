@@ -24,6 +24,7 @@ from .._core.solution import Solution, Status, conclude, first_of, sums_status
 from .._numerics import discriminant
 from .._numerics.cholesky import diagonal, diagonal_matrix, inverse_factor
 from .._numerics.covariance import variance_floor
+from .._numerics.eigen import gram_eigh
 from .._numerics.moments import Scatter, Sums, class_sums
 from .._numerics.rows import AbstractRows
 from .._numerics.shrinkage import ledoit_wolf
@@ -167,7 +168,7 @@ class FisherDiscriminant(AbstractLinearClassifier, AbstractPriorClassifier, Abst
         whitened = means @ inverse_factor(within).T
         if self.criterion == "trace":
             return -(whitened**2).sum()
-        return -jnp.linalg.slogdet(jnp.eye(len(within)) + whitened.T @ whitened)[1]
+        return -jnp.log1p(gram_eigh(whitened)[0]).sum()
 
     def _trainable(self) -> Any:
         return replace(jax.tree.map(lambda _: False, self), components=True)

@@ -4,6 +4,7 @@ import abc
 from typing import Any, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -77,6 +78,10 @@ class AbstractGaussianClassifier(AbstractGenerativeClassifier):
     def _likelihood(self, shares: Float[Array, " classes"], traces: Any) -> Float[Array, ""]:
         densities = traces / 2 - self.precision.log_normaliser
         return self._label_loss(shares) + (shares * densities).sum()
+
+    def _trainable(self) -> Any:
+        flags = jax.tree.map(lambda _: True, self)
+        return eqx.tree_at(lambda model: model.precision._support, flags, False)
 
     # The exact solution
 

@@ -15,6 +15,7 @@ from .._core.solution import Solution
 from .._numerics.covariance import Blend
 from .._numerics.discriminant import within_blend
 from .._numerics.gaussian import Precision
+from .._numerics.lapack import singly
 from .._numerics.moments import Scatter, Sums
 from .._numerics.rows import AbstractRows
 from .._numerics.shrinkage import ledoit_wolf
@@ -100,7 +101,7 @@ class LinearDiscriminantAnalysis(AbstractLinearClassifier, AbstractGaussianClass
         linear = _Discriminants(center, weights, log_priors - (whitened**2).sum(1) / 2, log_priors)
         if not 2 < self.num_classes <= FEW_CLASSES:
             return linear
-        basis, centroids = jnp.linalg.qr(lax.stop_gradient(whitened.T))
+        basis, centroids = singly(jnp.linalg.qr)(lax.stop_gradient(whitened.T))
         return linear._replace(axes=support.kept_weights(basis.T @ factor), centroids=centroids.T)
 
     @property

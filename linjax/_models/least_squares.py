@@ -21,7 +21,7 @@ from .._numerics import wide
 from .._numerics.covariance import Blend
 from .._numerics.moments import Scatter, Sums, class_sums, target_sums
 from .._numerics.penalty import penalty
-from .._numerics.rows import AbstractRows, Block
+from .._numerics.rows import AbstractRows, Block, total_weight
 from .._numerics.tracing import compiled, positive_or_one
 from .._numerics.whitening import Whitening, whiten
 from . import linear
@@ -89,7 +89,7 @@ class LeastSquaresClassifier(AbstractLinearClassifier, AbstractClosedForm):
     def _resolve(self, rows: AbstractRows, keywords: dict[str, Any]) -> dict[str, Any]:
         if self.targets == "standard":
             return keywords
-        return keywords | {"priors": _shares(*rows.sum(_class_weights, self))}
+        return keywords | {"priors": _shares(linear.class_weights(rows, 2), total_weight(rows))}
 
     def _loss(self, rows: AbstractRows, *, l2: Any, priors: Any = None) -> Float[Array, ""]:
         squared_error = Partial(LeastSquaresClassifier._squared_error, self, priors)
@@ -114,7 +114,9 @@ class LeastSquaresClassifier(AbstractLinearClassifier, AbstractClosedForm):
         t = self._indicators(block)
         return jnp.concatenate([self._coded(t, priors), jnp.abs(t)])
 
-    def _from_sums(self, sums: Sums, rows: AbstractRows | None, *, l2: Any) -> Solution[Self]:
+    def _from_sums(
+        self, sums: Sums, rows: AbstractRows | None, *, l2: Any, priors: Any = None
+    ) -> Solution[Self]:
         # The squared error has no factor 1/2, so half of l2 joins the covariance.
         return self._regress(sums, whiten(rows, sums, Blend(1.0, l2 / 2), "solution"))
 
@@ -160,10 +162,6 @@ class LeastSquaresClassifier(AbstractLinearClassifier, AbstractClosedForm):
                 jnp.abs(t) @ block.weight, jnp.isfinite(rows.center).all() | ~block.weight.any()
             ),
         )
-
-
-def _class_weights(block: Block, model: LeastSquaresClassifier) -> tuple[Array, Array]:
-    return model._indicators(block) @ block.weight, block.weight.sum()
 
 
 @compiled

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._core.model import Options, replace, require_count
+from .._core.schema import Classes, Schema
 from .._core.solution import Model, Solution, Status, conclude, first_of, sums_status
 from .._numerics.convex.minimise import Minimum, minimise
 from .._numerics.convex.problem import AbstractFamily, Linear
@@ -48,6 +49,15 @@ def indicators(block: Block, num_classes: int) -> Float[Array, "classes rows"]:
     if block.y.ndim == 2:
         return block.y.T
     return (block.y == jnp.arange(num_classes)[:, None]).astype(block.x.dtype)
+
+
+def class_weights(rows: AbstractRows, num_classes: int) -> Float[Array, " classes"]:
+    """Each class's total weight."""
+    return rows.sum(_class_weights, Schema(None, Classes(num_classes)))
+
+
+def _class_weights(block: Block, schema: Any) -> Float[Array, " classes"]:
+    return (indicators(block, schema.labels.count) * block.weight).sum(1)
 
 
 def mean_loss(

@@ -11,6 +11,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from .._core.model import AbstractModel, Options, replace
+from .._core.running import per_row
 from .._core.schema import Codes, Schema
 from .._core.solution import Solution, conclude, data_status
 from .._numerics import categories
@@ -19,7 +20,7 @@ from .._numerics.moments import Sums, class_sums
 from .._numerics.profiles import low_rank_loss, quantify, standardised
 from .._numerics.rows import AbstractRows, Block
 from .._numerics.tracing import compiled, epsilon
-from .bases import per_checked_row, read_levels
+from .bases import read_levels
 from .correspondence import Points, on_device, require_components
 
 
@@ -99,7 +100,7 @@ class QuantificationIII(AbstractModel):
 
     def transform(self, X: Float[ArrayLike, "*batch items"]) -> Float[Array, "*batch components"]:
         """The cases' principal coordinates: each is the mean of its categories' scores."""
-        return per_checked_row(QuantificationIII._transform, self, X)
+        return per_row(QuantificationIII._transform, self, X)
 
     # The loss
 

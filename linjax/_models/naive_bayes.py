@@ -15,7 +15,7 @@ from .._core.solution import Solution, conclude, data_status, sums_status
 from .._numerics import gaussian
 from .._numerics.covariance import standard_units, variance_floor
 from .._numerics.moments import Scatter, Sums, class_sums
-from .._numerics.rows import AbstractRows, Block
+from .._numerics.rows import AbstractRows, Block, total_weight
 from .._numerics.tracing import compiled, epsilon, positive_or_one
 from . import generative, linear
 from .generative import AbstractGenerativeClassifier
@@ -207,7 +207,7 @@ class BernoulliNaiveBayes(AbstractLinearClassifier, AbstractGenerativeClassifier
 
     def _resolve(self, rows: AbstractRows, keywords: dict[str, Any]) -> dict[str, Any]:
         """The imagined counts are spread over all the rows, however few a minibatch has."""
-        return keywords | {"total": rows.sum(_total_weight)}
+        return keywords | {"total": total_weight(rows)}
 
     def _loss(self, rows: AbstractRows, *, smoothing: Any, total: Any) -> Float[Array, ""]:
         return self._likelihood(rows.sum(_tally, self), smoothing, total)
@@ -241,10 +241,6 @@ class BernoulliNaiveBayes(AbstractLinearClassifier, AbstractGenerativeClassifier
 
 def _log(shares: Array) -> Array:
     return jnp.where(shares == 0, _LOG_NEVER, jnp.log(positive_or_one(shares)))
-
-
-def _total_weight(block: Block) -> Float[Array, ""]:
-    return block.weight.sum()
 
 
 def _tally(block: Block, model: BernoulliNaiveBayes) -> _Tallies:

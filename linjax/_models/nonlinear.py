@@ -20,7 +20,7 @@ from .._core.model import (
     replace,
     require_count,
 )
-from .._core.running import report, run
+from .._core.running import per_row, report, run
 from .._core.schema import UNIT_INTERVAL, Classes, Schema
 from .._core.solution import Solution, Status, conclude, data_status, is_failure, sums_status, worst
 from .._numerics.host import HostRows
@@ -29,7 +29,6 @@ from .._numerics.profiles import quantify
 from .._numerics.rows import AbstractRows, Block
 from .._numerics.tracing import Boxed, compiled, epsilon, select
 from . import linear
-from .bases import per_checked_row
 from .correspondence import on_device, require_components
 from .expansion import BasisExpansion, on_rows
 from .least_squares import LeastSquaresClassifier
@@ -151,7 +150,7 @@ class NonlinearDiscriminant(AbstractClassifier):
     def transform(self, X: ArrayLike) -> Float[Array, "*batch components"]:
         """Coordinates on the axes: the mean of the class scores, weighted by probability."""
         method = NonlinearDiscriminant._transform
-        return on_rows(self._model, lambda x: per_checked_row(method, self, x), X)
+        return on_rows(self._model, lambda x: per_row(method, self, x), X)
 
     # The loss
 
@@ -188,7 +187,8 @@ class NonlinearDiscriminant(AbstractClassifier):
 
 
 def _labelled_batches(X: Any) -> bool:
-    return is_batches(X, None) and any(label is not None for label in next(iter(X), ())[1:2])
+    first = next(iter(X), ()) if is_batches(X, None) else ()
+    return isinstance(first, list | tuple) and len(first) > 1 and first[1] is not None
 
 
 def _posteriors(model: Any, x: Array) -> Float[Array, "rows classes"]:

@@ -48,7 +48,8 @@ class AbstractPriorClassifier(AbstractProbabilisticClassifier):
             values = np.asarray(given, float)
             if not NON_NEGATIVE.contains(values).all() or not values.any():
                 raise ValueError(f"priors must be {NON_NEGATIVE.rule}, and not all 0: {values}.")
-        new = log_priors(jnp.asarray(given, float_dtype()))
+        # A prior of 0 is kept apart from absence, so that the class can be given another later.
+        new = jnp.maximum(log_priors(jnp.asarray(given, float_dtype())), ABSENT / 4)
         return replace(self, log_priors=jnp.where(self.log_priors > ABSENT / 2, new, ABSENT))
 
 

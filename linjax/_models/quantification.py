@@ -13,17 +13,18 @@ from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from .._core.model import AbstractProbabilisticClassifier, Options, replace, require_count
-from .._core.running import report, run
+from .._core.running import per_row, report, run
 from .._core.schema import Classes, Codes, Schema
 from .._core.solution import Solution, conclude
 from .._numerics import categories
 from .._numerics.cholesky import diagonal_matrix, inverse_factor
+from .._numerics.lapack import singly
 from .._numerics.limits import require_room
 from .._numerics.moments import class_sums
 from .._numerics.profiles import ROUNDINGS, inverse_root, principal, standardised
 from .._numerics.rows import AbstractRows, Block
 from .._numerics.tracing import compiled, epsilon, float_dtype, root
-from .bases import per_checked_row, read_levels
+from .bases import read_levels
 from .correspondence import generic, on_device
 from .fisher import FisherDiscriminant
 from .priors import nearness
@@ -123,7 +124,7 @@ class QuantificationII(AbstractProbabilisticClassifier):
 
     def transform(self, X: Float[ArrayLike, "*batch items"]) -> Float[Array, "*batch components"]:
         """Coordinates on the axes: centred, with unit covariance within the classes."""
-        return per_checked_row(QuantificationII._transform, self, X)
+        return per_row(QuantificationII._transform, self, X)
 
     def _scores(self, x: Float[Array, "rows items"]) -> Float[Array, "rows classes"]:
         return nearness(self._transform(x), self.centroids) + self.log_priors
@@ -228,6 +229,6 @@ def _whitener(covariance: Array, shares: Array, levels: tuple[int, ...]) -> Arra
     item = categories.item_of(levels)
     sums = jnp.where(item == item[:, None], jnp.outer(root(shares), root(shares)), 0)
     matrix = standardised(covariance, shares) + sums + diagonal_matrix(1.0 * (shares == 0))
-    values, vectors = jnp.linalg.eigh(lax.stop_gradient(matrix))
+    values, vectors = singly(jnp.linalg.eigh)(lax.stop_gradient(matrix))
     aliased = jnp.where(values < ROUNDINGS * epsilon() * values[-1], vectors, 0)
     return inverse_factor(matrix + aliased @ aliased.T)

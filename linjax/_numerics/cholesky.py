@@ -1,13 +1,18 @@
 """Inverse Cholesky factors, their reliability and their derivative."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
 
+from .lapack import Square, invert_lower, over_groups, singly
 from .tracing import epsilon, precise
 
-Square = Float[Array, "*groups size size"]
+# Up to this size, a stack of matrices is quicker without LAPACK.
+_SMALL = 28
 
 
 def diagonal(matrix: Square) -> Float[Array, "*groups size"]:
@@ -22,9 +27,39 @@ def diagonal_matrix(values: Float[Array, "*groups size"]) -> Square:
 
 def inverse_factor(matrix: Square) -> Square:
     """The lower-triangular `U` with `U matrix U' = I`; NaN if the factorisation fails."""
-    lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
-    identity = jnp.broadcast_to(jnp.eye(matrix.shape[-1], dtype=matrix.dtype), matrix.shape)
-    return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
+    if jax.default_backend() == "cpu" and matrix.shape[-1] <= _SMALL:
+        factorise = _by_size
+    else:
+        factorise = singly(_by_lapack)
+    return with_derivative(over_groups(factorise, lax.stop_gradient(matrix)), matrix)
+
+
+def _by_lapack(matrix: Square) -> Square:
+    return invert_lower(lax.linalg.cholesky(matrix, symmetrize_input=False))
+
+
+_by_size = custom_vmap(_by_lapack)
+
+
+@_by_size.def_vmap
+def _by_elimination(size: int, batched: Any, stack: Square) -> tuple[Square, bool]:
+    """Gauss's elimination on all the matrices at once, with the stack as the contiguous axis."""
+    index = jnp.arange(stack.shape[-1])[:, None]
+
+    def eliminate(k: Array, work: Array) -> Array:
+        """Columns up to `k` hold the row operations so far, and the others what is left to do."""
+        column = lax.dynamic_index_in_dim(work, k, 1, False, allow_negative_indices=False)
+        row = lax.dynamic_index_in_dim(work, k, 0, False, allow_negative_indices=False)
+        pivot = lax.dynamic_index_in_dim(row, k, allow_negative_indices=False)
+        row = jnp.where(index < k, row, jnp.where(index == k, 1, column))
+        multiples = jnp.where(index > k, column / pivot, 0)
+        return jnp.where((index == k) & (index[:, None] > k), 0, work) - multiples[:, None] * row
+
+    work = lax.fori_loop(0, len(index), eliminate, jnp.moveaxis(stack, 0, -1))
+    work = jnp.moveaxis(work, -1, 0)
+    scales = lax.rsqrt(diagonal(work))[..., None]
+    factor = jnp.where(index > index.T, work, index == index.T) * scales
+    return jnp.where(jnp.isfinite(scales).all(1, keepdims=True), factor, jnp.nan), True
 
 
 def inflation(factor: Square, variances: Float[Array, "*groups size"]) -> Float[Array, "*groups"]:

@@ -8,10 +8,11 @@ from typing import Any, Self, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jaxtyping import Array, ArrayLike, Bool, Int
 
 from .rows import AbstractRows, Block, Stage, as_pytree, run_stages, tile_rows
-from .tracing import float_dtype, is_perturbed, jvp_of_perturbed, precise
+from .tracing import float_dtype, is_perturbed, jvp_of_perturbed, precise, select
 from .varying import varying
 
 T = TypeVar("T")
@@ -175,3 +176,22 @@ class DeviceRows(AbstractRows):
     def loop(self, more: Callable[[T], Bool[Array, ""]], body: Callable[[T], T], state: T) -> T:
         state = varying(state, (self, state))
         return lax.while_loop(more, lambda state: varying(body(state), state), state)
+
+    def when(self, needed: Bool[Array, ""], work: Callable[[], T], otherwise: T) -> T:
+        # A loop of one turn would not do: XLA lifts out of it all that no turn changes.
+        like = (self, needed, otherwise)
+        return lax.cond(
+            _in_any_member(needed),
+            lambda: varying(select(needed, work(), otherwise), like),
+            lambda: varying(jax.tree.map(jnp.asarray, otherwise), like),
+        )
+
+
+@custom_vmap
+def _in_any_member(flag: Bool[Array, ""]) -> Bool[Array, ""]:
+    return flag
+
+
+@_in_any_member.def_vmap
+def _in_any_member_vmap(size: int, batched: Any, flags: Array) -> tuple[Array, bool]:
+    return _in_any_member(flags.any()), False

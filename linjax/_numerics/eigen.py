@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from .lapack import singly
 from .tracing import epsilon, precise
 
 Spectrum = tuple[Float[Array, " size"], Float[Array, "size size"]]
@@ -26,7 +27,7 @@ def _tangent(spectrum: Spectrum, change: Float[Array, "size size"]) -> Spectrum:
 @jax.custom_jvp
 def eigh(matrix: Float[Array, "size size"]) -> Spectrum:
     """Eigenvalues, largest first, and eigenvectors as columns, of a symmetric matrix."""
-    values, vectors = jnp.linalg.eigh(matrix)
+    values, vectors = singly(jnp.linalg.eigh)(matrix)
     return values[::-1], vectors[:, ::-1]
 
 
@@ -41,7 +42,7 @@ def _eigh_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Spectrum, 
 @jax.custom_jvp
 def gram_eigh(tall: Float[Array, "rows size"]) -> Spectrum:
     """`eigh(tall' tall)`, without the product, which would lose the small eigenvalues."""
-    _, singular, vectors = jnp.linalg.svd(tall, full_matrices=False)
+    _, singular, vectors = singly(jnp.linalg.svd, full_matrices=False)(tall)
     return singular**2, vectors.T
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from . import lapack
 from .cholesky import diagonal
 from .covariance import Blend, variance_floor
 from .moments import Sums, own
@@ -138,13 +139,7 @@ class Precision(eqx.Module):
     def covariance_root(self) -> Factors:
         """`R` with `R'R` the covariance: standard normal rows times `R` have that covariance."""
         identity = jnp.eye(self.shear.shape[-1], dtype=self.shear.dtype)
-        inverse = lax.linalg.triangular_solve(
-            self.shear,
-            jnp.broadcast_to(identity, self.shear.shape),
-            left_side=True,
-            lower=True,
-            unit_diagonal=True,
-        )
+        inverse = lapack.inverse(jnp.tril(self.shear, -1) + identity, True)
         return self.support.without_null(inverse.mT / self.scales[..., None, :])
 
 

@@ -22,6 +22,7 @@ from . import chunks
 from .chunks import Chunk, Span
 from .device import COARSE_ROWS, DeviceRows, masked, merge_range, visit, window
 from .joining import joined
+from .limits import require_room
 from .rows import AbstractRows, Block, Stage, add, as_pytree, bucket, tile_rows
 from .tracing import compiled, float_dtype, jitted
 
@@ -225,6 +226,8 @@ class HostRows(AbstractRows):
         return DeviceRows(data, self.width, self.soft, self.stages)
 
     def whole(self) -> Block:
+        alternative = "Use LogisticRegression, or train with a batch_size: they read it in blocks."
+        require_room("A copy of the data", (len(self.data.x), self.width), alternative)
         return _whole(self.on_device())
 
     def like(self, block: Block) -> "HostRows":
@@ -251,6 +254,9 @@ class HostRows(AbstractRows):
         while more(state):
             state = body(state)
         return state
+
+    def when(self, needed: Bool[Array, ""], work: Callable[[], T], otherwise: T) -> T:
+        return work() if needed else otherwise
 
 
 def _in_memory(x: np.ndarray | chunks.LazyArray) -> bool:

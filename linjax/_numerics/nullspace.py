@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .cholesky import diagonal_matrix
+from .lapack import singly
 from .tracing import epsilon
 
 Matrix = Float[Array, "features features"]
@@ -17,9 +18,9 @@ def null_projector(factor: Matrix, ridge: Matrix, noise: Float[Array, " features
     """
     size = len(factor)
     excess = factor @ (ridge + 2 * diagonal_matrix(noise)) @ factor.T - jnp.eye(size)
-    values, vectors = jnp.linalg.eigh(excess)
+    values, vectors = singly(jnp.linalg.eigh)(excess)
     null = (values > 1000 * epsilon())[::-1]
-    basis = jnp.linalg.qr(jnp.where(null, factor.T @ vectors[:, ::-1], 0))[0]
+    basis = singly(jnp.linalg.qr)(jnp.where(null, factor.T @ vectors[:, ::-1], 0))[0]
     basis = jnp.where(null, basis, 0)
     return basis @ basis.T
 
@@ -38,4 +39,4 @@ def shortest(null: Matrix, scale: Float[Array, " features"]) -> Matrix:
     cost = jnp.maximum((smallest / scale) ** 2, epsilon() ** 0.7)
     system = (clean * cost) @ clean + (identity - clean) @ (identity - clean)
     # The last product keeps the change within the null space, whatever rounding did before it.
-    return identity - jnp.linalg.solve(system, clean * cost).T @ null
+    return identity - singly(jnp.linalg.solve)(system, clean * cost).T @ null

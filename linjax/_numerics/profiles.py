@@ -14,6 +14,7 @@ from jaxtyping import Array, ArrayLike, Float
 from .cholesky import diagonal, diagonal_matrix, inverse_factor
 from .discriminant import signs
 from .eigen import eigh, gram_eigh
+from .lapack import inverse
 from .tracing import epsilon, positive_or_one, root
 
 Axes = Float[Array, "points axes"]
@@ -98,5 +99,5 @@ def quantify(
     real = diagonal(inner) > ROUNDINGS * epsilon() * inner[0, 0] + noise
     inner = jnp.where(real & real[:, None], inner, 0)
     scores = jnp.where(real, axes, 0) * inverse_root(masses)[:, None]
-    stretch = jnp.linalg.cholesky(inner + diagonal_matrix(1.0 * ~real))
+    stretch = inverse(inverse_factor(inner + diagonal_matrix(1.0 * ~real)), True)
     return Quantified(diagonal(inner), scores, scores @ stretch)

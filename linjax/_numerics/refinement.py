@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool
 from . import cholesky
 from .cholesky import diagonal, inflation
 from .covariance import Covariance, Matrices, Matrix
+from .lapack import singly
 from .moments import Sums, class_grams, gram, own
 from .rows import AbstractRows, Block
 from .tracing import compiled, root
@@ -82,7 +83,7 @@ def _mixed(
     """The groups' scatters, at a cost for each row that doesn't grow with their number."""
     shared = diagonal(jnp.roll(mix, 1, 1))[:, None, None]
     stacked = factor.reshape(-1, len(common))
-    change = lax.linalg.triangular_solve(common, stacked, lower=True).reshape(factor.shape)
+    change = singly(lax.linalg.triangular_solve, lower=True)(common, stacked).reshape(factor.shape)
     return (diagonal(mix)[:, None, None] - shared) * each + shared * (change @ pooled @ change.mT)
 
 

@@ -131,7 +131,15 @@ class AbstractRows(abc.ABC):
         """These rows, made ready for many passes at the cost of at most one copy."""
         return self
 
+    @abc.abstractmethod
     def when(self, needed: Bool[Array, ""], work: Callable[[], T], otherwise: T) -> T:
         """`work()` if `needed`. Unlike `lax.cond`, free under `vmap` when no member needs it."""
-        start: tuple[Any, T] = (needed, otherwise)
-        return self.loop(lambda s: s[0], lambda _: (False, work()), start)[1]
+
+
+def total_weight(rows: AbstractRows) -> Array:
+    """The sum of the rows' weights."""
+    return rows.sum(_weight)
+
+
+def _weight(block: Block) -> Array:
+    return block.weight.sum()

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from . import lapack
 from .cholesky import diagonal, diagonal_matrix, inflation, inverse_factor
 from .moments import combine
 from .rows import AbstractRows, Block
@@ -39,7 +40,9 @@ def row_basis(rows: Centred) -> Float[Array, "rows features"]:
     """
     size = jnp.abs(rows.design).max(0)
     order = jnp.argsort(-size)
-    q, r, _ = lax.linalg.qr(rows.design[:, order].T, pivoting=True, full_matrices=False)
+    q, r, _ = lapack.singly(lax.linalg.qr, pivoting=True, full_matrices=False)(
+        rows.design[:, order].T
+    )
     basis = q[jnp.argsort(order)].T
     magnitude = jnp.maximum(size, jnp.abs(rows.center) * rows.roots.max() * (size > 0))
     rounding = 8 * epsilon() * jnp.abs(basis) @ magnitude
@@ -90,7 +93,7 @@ def _by_basis(rows: Centred, targets: Array, l2: Array) -> _Dual:
     solved = z @ factor.T @ factor / scale
     # The kernel's inverse within the span of `z`, and `1 / l2` outside it.
     q = z / positive_or_one(jnp.abs(z).max(0))
-    left = q @ jnp.linalg.inv(q.T @ q + diagonal_matrix(dropped.astype(z.dtype)))
+    left = q @ lapack.inverse(q.T @ q + diagonal_matrix(dropped.astype(z.dtype)))
     inside = (left / (scale * positive_or_one(jnp.abs(z).max(0)))) @ solved.T
     outside = diagonal_matrix(jnp.sign(rows.roots)) - jnp.outer(rows.roots, rows.roots) - left @ q.T
     deficient = (l2 > 0) & ((~dropped).sum() < (rows.roots > 0).sum() - 1)

@@ -56,9 +56,11 @@ def decision_regions(
     margin = np.where(high > low, 0.08 * (high - low), 1)
     mesh = np.meshgrid(*np.linspace(low - margin, high + margin, resolution).T)
     grid = np.stack(mesh, -1).reshape(-1, 2)
-    regions = np.asarray(module.predict(grid))
+    # An estimator has its own precision, and may transform the features.
+    apply = getattr(model, "_apply", lambda method, x: np.asarray(getattr(model, method)(x)))
+    regions = apply("predict", grid)
     if hasattr(module, "undecided"):
-        regions = np.where(module.undecided(grid), -1, regions)
+        regions = np.where(apply("undecided", grid), -1, regions)
 
     ax, palette = axes_or_new(ax), colours(len(names))
     for k in np.unique(regions):

@@ -130,8 +130,11 @@ class AbstractEstimator(ClassifierMixin, BaseEstimator):
         return self.model_
 
     def _evaluate(self, method: str, X: Any) -> np.ndarray:
-        model = self._fitted()
-        x = self._prepared(read_features(self, X, reset=False))
+        self._fitted()
+        return self._apply(method, read_features(self, X, reset=False))
+
+    def _apply(self, method: str, x: Any) -> np.ndarray:
+        model, x = self._fitted(), self._prepared(x)
         with jax.enable_x64(self._x64):
             values = np.array(getattr(model, method)(x))
             if np.isnan(values.min()):  # A bad feature makes its row's results NaN.

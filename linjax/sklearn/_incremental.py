@@ -6,10 +6,11 @@ import jax
 import numpy as np
 from sklearn.utils.metaestimators import available_if
 
-from .._core.running import report
+from .._core.running import report, run
 from .._core.solution import Solution, Status, code
 from .._fitting.moments import Moments
-from .._numerics.moments import class_sums
+from .._numerics.moments import Sums, class_sums
+from .._numerics.rows import AbstractRows
 from .._numerics.tracing import epsilon
 from ._base import AbstractEstimator
 from ._data import read_features, read_labels, read_weights
@@ -37,8 +38,7 @@ class AbstractClosedFormEstimator(AbstractEstimator):
         rows, keywords = model._read(x, codes, weight, self._keywords())
         if rows.is_wide and model._scatter != "diagonal":  # The scatter would outgrow the data.
             return super()._solve(model, x, codes, weight)
-        sums = class_sums(rows, model.num_classes, model._scatter)
-        solution = model._from_sums(sums, rows, **model._resolve(rows, keywords))
+        sums, solution = run(_sums_and_solution, rows, model, keywords)
         report(solution, model._schema, rows)
         self._moments = jax.tree.map(np.asarray, Moments(sums, model._scatter))
         self._rounding = epsilon()
@@ -93,6 +93,11 @@ class AbstractClosedFormEstimator(AbstractEstimator):
         if classes is not None and not np.array_equal(read_labels(classes)[0], self.classes_):
             raise ValueError(f"classes is {classes}, but it was {self.classes_} before.")
         return self.classes_
+
+
+def _sums_and_solution(rows: AbstractRows, model: Any, keywords: Any) -> tuple[Sums, Solution]:
+    sums = class_sums(rows, model.num_classes, model._scatter)
+    return sums, model._from_sums(sums, rows, **model._resolve(rows, keywords))
 
 
 def _positions(y: Any, classes: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from ..cholesky import diagonal
+from ..lapack import singly
 from ..tracing import positive_or_one, select
 from . import curvature
 from .curvature import Hessian
@@ -50,7 +51,8 @@ def newton(problem: Problem, root: Hessian, memory: Memory | None, gradient: Poi
     triangle = jnp.triu(steps @ changes.T, 1) + jnp.eye(len(steps), dtype=steps.dtype)
 
     def solved(right: Array, transposed: bool) -> Array:
-        return lax.linalg.triangular_solve(triangle, right, left_side=True, transpose_a=transposed)
+        solve = singly(lax.linalg.triangular_solve, left_side=True, transpose_a=transposed)
+        return solve(triangle, right)
 
     along = solved(steps @ gradient.ravel(), False)
     pair = jnp.stack([gradient.ravel() - along @ changes, changes[-1]])

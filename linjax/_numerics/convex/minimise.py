@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .. import wide
 from ..cholesky import diagonal_matrix
 from ..covariance import Blend, standard_units
+from ..lapack import singly
 from ..limits import MAX_ENTRIES
 from ..moments import Sums, target_sums
 from ..rows import AbstractRows, Block
@@ -69,9 +70,12 @@ def minimise(
 @compiled
 def _minimum(at: Linear, found: _Found) -> Minimum:
     position, search = found.state.position, found.state.search
+    bias, problem = at.bias - at.weight @ found.optimum.center, found.optimum.problem
+    if problem.l1 is not None and len(bias) > 1:  # Such weights don't sum to zero over the classes.
+        bias -= jnp.where(problem.present, bias, 0).sum() / problem.present.sum()
     return Minimum(
         at.weight,
-        at.bias - at.weight @ found.optimum.center,
+        bias,
         position.loss
         - search.converged * jnp.clip(search.length * search.decrement / 2, 0, position.loss),
         position.steps + search.converged,
@@ -149,12 +153,12 @@ def _frame(
     scale, factor = whitening.scale, whitening.factor[0]
     matrix = factor @ whitening.keep
     stiffness = factor @ (whitening.null + diagonal_matrix((jnp.sqrt(l2) / scale) ** 2)) @ factor.T
-    weight = lax.linalg.triangular_solve(factor, weight * scale, lower=True)
+    weight = singly(lax.linalg.triangular_solve, lower=True)(factor, weight * scale)
     if plan.kind != "diagonal":
         covariance = jnp.eye(len(scale), dtype=scale.dtype) * (1 + 8 * epsilon()) - stiffness
         return Frame(center, scale, matrix, covariance, stiffness), weight
     # Turn to the axes on which the covariance and the penalty are both diagonal.
-    stiffness, axes = jnp.linalg.eigh(stiffness)
+    stiffness, axes = singly(jnp.linalg.eigh)(stiffness)
     stiffness = stiffness.clip(0, 1)
     return Frame(center, scale, axes.T @ matrix, 1 - stiffness, stiffness), weight @ axes
 
