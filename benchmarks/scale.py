@@ -57,8 +57,8 @@ def full_passes(fit, rows):
 
     def timed(self, function):
         start, seen = time.perf_counter(), 0
-        for result, live in each_chunk(self, lambda chunk: (function(chunk), chunk.live)):
-            seen += int(live)
+        for result, live in each_chunk(self, lambda tiles: (function(tiles), tiles.live)):
+            seen += live.stop - live.start
             yield result
         if seen == rows:
             passes.append(time.perf_counter() - start)
@@ -125,7 +125,7 @@ def torch_lbfgs(X, y, l2):
 
 
 def softmax_probe():
-    """Each peer runs with its defaults. linjax tightens `tol` until it matches the fastest."""
+    """Each peer runs with its defaults. linjax takes as many steps as match the fastest."""
     X, y = probe_data()
     match = matches.logistic(X, y)
     modules = {"intelex": matches.INTELEX, "scikit-learn": linear_model}
@@ -146,11 +146,11 @@ def softmax_probe():
     finished = [timing for timing in times.values() if isinstance(timing, Timing)]
     fastest = min(finished, key=lambda timing: timing.warm, default=None)
 
-    def fit_to(tol):
-        return lj.solve(match.model(), X, y, tol=tol, **match.keywords).model
+    def fit_in(steps):
+        return lj.solve(match.model(), X, y, max_steps=steps, **match.keywords).model
 
-    tolerances = (1e-1, 1e-2, 1e-3, None) if fastest else (None,)
-    attempts = [functools.partial(fit_to, tol) for tol in tolerances]
+    limits = (1, 2, 3, 4, 5, 6, 8, 12, None) if fastest else (None,)
+    attempts = [functools.partial(fit_in, steps) for steps in limits]
     ours = Contender("linjax", attempts, match.objective, compiles=True)
     mine = apart(functools.partial(measure, ours, fastest and fastest.objective, 1.0))
 

@@ -58,9 +58,9 @@ def test_new_rows_and_penalties_compile_nothing(name, compilations):
 
 @pytest.mark.parametrize("name", ["fisher", "softmax"])
 def test_a_few_buckets_serve_every_row_count(name, compilations):
-    for rows in (ROWS, 2000, 20_000, 150_000):
+    for rows in (ROWS, 2000, 20_000, 150_000, 300_000):
         use(CASES[name], rows)
-    for rows in (257, 1111, 2049, 9999, 32_769, 77_777, 200_001):
+    for rows in (257, 1111, 2049, 9999, 32_769, 77_777, 200_001, 500_001):
         assert compilations(lambda rows=rows: use(CASES[name], rows)) == [], rows
 
 
@@ -87,8 +87,6 @@ def test_importing_loads_no_extra_changes_no_setting_and_starts_no_backend():
 
 OVERSIZE = """
 import resource
-
-import re
 
 import jax
 import numpy as np

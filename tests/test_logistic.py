@@ -251,3 +251,13 @@ def test_a_level_with_only_zero_counts_has_no_estimate():
     with pytest.warns(lj.ConvergenceWarning, match="separable"):
         model = lj.solve(lj.GLM(1, family="poisson"), x, y).model
     np.testing.assert_allclose(model.predict([[0.0], [1.0]]), [2.8, 0], atol=1e-5)
+
+
+@pytest.mark.parametrize(("rows", "classes"), [(25_000, 2), (500, 20)])
+def test_a_start_deep_among_separated_rows_is_noticed_with_a_sampled_hessian(rows, classes):
+    X, y = blobs(rows, 16, classes, shift=1.0)
+    X[:, 15] = np.arange(len(X)) < 5  # All five are of class 0.
+    model = lj.LogisticRegression(16, classes)
+    for _start in ("the guess from the moments", "the last fit"):
+        with pytest.warns(lj.ConvergenceWarning, match="separable"):
+            model = lj.solve(model, X, y).model

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -28,6 +28,8 @@ class Options(NamedTuple):
 
     max_steps: Any = None
     tol: Any = None
+    sums: Sums | None = None
+    """For logistic regression: the rows' pooled class sums, if they are already known."""
 
 
 class AbstractModel(eqx.Module):
@@ -41,6 +43,13 @@ class AbstractModel(eqx.Module):
     _schema: eqx.AbstractVar[Schema]
     _keywords: eqx.AbstractVar[Mapping[str, Any]]
     """The keywords of the loss, and their defaults."""
+
+    if not TYPE_CHECKING:
+
+        def __getattribute__(self, name: str) -> Any:
+            """Equinox makes a pytree of each bound method, which takes longer than a small step."""
+            owner = object if name[0] == "_" else eqx.Module
+            return owner.__getattribute__(self, name)
 
     @abc.abstractmethod
     def _loss(self, rows: AbstractRows, **keywords: Any) -> Float[Array, ""]: ...
@@ -122,14 +131,14 @@ class AbstractClassifier(AbstractModel):
         labels = per_row(_predict, self._predictor(), X, on_device=False)
         if not isinstance(labels, Tracer) and labels.size and labels.min() < 0:
             _refuse_nan_scores(self, X, labels)
-        return jax.device_put(labels) if isinstance(labels, np.ndarray) else labels
+        return jnp.asarray(labels) if isinstance(labels, np.ndarray) else labels
 
 
 def last_argmax(scores: Float[Array, "rows classes"]) -> Int[Array, " rows"]:
     """The last position of each row's maximum, or -1 if the row has a NaN."""
-    labels = jnp.arange(scores.shape[-1], dtype=scores.dtype)
-    best = jnp.where(scores == scores.max(-1, keepdims=True), labels, -1).max(-1)
-    return jnp.where(jnp.isnan(scores).any(-1), -1, best).astype(jnp.int32)
+    scores, labels = scores.T, jnp.arange(scores.shape[1], dtype=scores.dtype)[:, None]
+    best = jnp.where(scores == scores.max(0), labels, -1).max(0)
+    return jnp.where(jnp.isnan(scores).any(0), -1, best).astype(jnp.int32)
 
 
 def _scores(model: AbstractClassifier, x: Array) -> Array:
@@ -216,6 +225,14 @@ def require_count(name: str, value: Any, least: int) -> int:
     if value < least:
         raise ValueError(f"{name} must be at least {least}, not {value}.")
     return int(value)
+
+
+def require_components(given: Any, most: int, owner: str) -> int:
+    """`num_components` as given to a constructor, where `owner` has at most `most` axes."""
+    count = require_count("num_components", given, 1)
+    if count > most:
+        raise ValueError(f"num_components is {count}, but {owner} can have at most {most} axes.")
+    return count
 
 
 def require_choice(name: str, value: Any, choices: tuple[str, ...]) -> Any:

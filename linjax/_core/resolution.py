@@ -46,7 +46,7 @@ class _Columns:
         """Of the rows less `anchor`: their count, sum and sum of squares; and `-min` and `max`."""
 
     def add(self, x: Any, weight: np.ndarray | None) -> None:
-        if not isinstance(x, np.ndarray) or x.ndim != 2 or x.itemsize < 4:
+        if not isinstance(x, np.ndarray) or x.ndim != 2 or x.itemsize < 4 or self.doubtful is False:
             return
         limits = np.finfo(float_dtype())
         self.narrows |= x.itemsize >= limits.dtype.itemsize * (1 if x.dtype.kind in "iu" else 2)
@@ -59,6 +59,8 @@ class _Columns:
                 self.doubtful &= (size != 0) & (high - low < least)
             if np.any(self.doubtful):
                 self._read(x, weight)
+            else:
+                self.doubtful = False
 
     def _read(self, x: np.ndarray, weight: np.ndarray | None) -> None:
         columns = np.flatnonzero(np.broadcast_to(self.doubtful, x.shape[1]))

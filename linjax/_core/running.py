@@ -36,7 +36,7 @@ def _traced(function: Callable[..., T], rows: DeviceRows, args: Boxed[Any]) -> B
 def run(function: Callable[..., T], rows: AbstractRows, *args: Any) -> T:
     """`function(rows, *args)`: from Python for host rows, else as one compiled program."""
     if isinstance(rows, HostRows):
-        if rows.width > _LARGE_WIDTH and not rows.is_wide:
+        if function is _call_on_blocks or (rows.width > _LARGE_WIDTH and not rows.is_wide):
             return function(rows, *on_one_device(args))
         with blas.single_threaded():
             return function(rows, *on_one_device(args))
@@ -100,7 +100,7 @@ def per_row(
     if schema.features != REALS and is_eager() and _has_gaps(values):
         explain(Schema(width, None, schema.features), rows_of(Block(x)))
     values = values.reshape(lead + values.shape[1:])
-    return jax.device_put(values) if on_device and isinstance(values, np.ndarray) else values
+    return jnp.asarray(values) if on_device and isinstance(values, np.ndarray) else values
 
 
 def _has_gaps(values: Any) -> bool:

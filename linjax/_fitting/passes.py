@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from .._core.batches import Batches
-from .._numerics.chunks import Chunk
 from .._numerics.host import HostRows
 from .._numerics.rows import AbstractRows
+from .._numerics.tiles import Tiles
 
 T = TypeVar("T")
 
@@ -19,11 +19,11 @@ class _WatchedRows(HostRows):
     bar: Any = None
     passes: Iterator[int] = dataclasses.field(default_factory=lambda: itertools.count(1))
 
-    def _each_chunk(self, function: Callable[[Chunk], T]) -> Iterator[T]:
+    def _each_chunk(self, function: Callable[[Tiles], T]) -> Iterator[T]:
         self.bar.set_description(f"solve, pass {next(self.passes)}", refresh=False)
         self.bar.reset(self.batches.size if isinstance(self.batches, Batches) else self.size)
-        for result, rows in super()._each_chunk(lambda chunk: (function(chunk), chunk.live)):
-            self.bar.update(int(rows))
+        for result, rows in super()._each_chunk(lambda tiles: (function(tiles), tiles.live)):
+            self.bar.update(rows.stop - rows.start)
             yield result
 
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from .._core.inputs import as_array, is_batches, read_rows, require_shape
 from .._core.keywords import read_keywords
-from .._core.model import AbstractModel, Options, replace, require_count
+from .._core.model import AbstractModel, Options, replace, require_components, require_count
 from .._core.running import per_row
 from .._core.schema import NON_NEGATIVE, Schema
 from .._core.solution import Solution, conclude, data_status
@@ -19,7 +19,7 @@ from .._numerics import tables
 from .._numerics.limits import require_room
 from .._numerics.profiles import inverse_root, low_rank_loss, principal, signs
 from .._numerics.rows import AbstractRows
-from .._numerics.tracing import compiled, epsilon, float_dtype, positive_or_one
+from .._numerics.tracing import compiled, epsilon, float_dtype, on_device, positive_or_one
 
 # Rows carry their positions as floats, and float32 counts exactly up to here.
 _MAX_ROWS = 2**24
@@ -80,19 +80,6 @@ def generic(shape: tuple[int, int], key: PRNGKeyArray | None) -> Any:
     if key is None:
         return np.random.default_rng(0).standard_normal(shape) / 4
     return jax.random.normal(key, shape, float_dtype()) / 4
-
-
-def on_device(*arrays: Any) -> list[Array]:
-    """Starting values as JAX arrays, with nothing compiled."""
-    return jax.device_put([array.astype(float_dtype()) for array in arrays])
-
-
-def require_components(given: Any, most: int, owner: str) -> int:
-    """`num_components` as given to a constructor, where `owner` has at most `most` axes."""
-    count = require_count("num_components", given, 1)
-    if count > most:
-        raise ValueError(f"num_components is {count}, but {owner} can have at most {most} axes.")
-    return count
 
 
 class CorrespondenceAnalysis(AbstractModel):

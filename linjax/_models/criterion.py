@@ -15,10 +15,9 @@ from .._core.schema import Classes, Schema
 from .._core.solution import Solution, Status, conclude, first_of, sums_status
 from .._numerics import lapack
 from .._numerics.discriminant import within_blend
-from .._numerics.gaussian import filled
 from .._numerics.moments import Sums, class_sums
 from .._numerics.rows import AbstractRows, Block
-from .._numerics.tracing import compiled, epsilon, positive_or_one
+from .._numerics.tracing import compiled, epsilon, on_device, positive_or_one
 from .._numerics.whitening import Whitening, whiten
 from . import linear
 
@@ -69,7 +68,7 @@ class CriterionDiscriminant(AbstractLinearClassifier):
 
     def __init__(self, in_features: int, criterion: Criterion) -> None:
         self.weight, self.bias = linear.initial(in_features, 1, None)
-        self.share, self.criterion = filled(0.5), criterion
+        self.share, self.criterion = on_device(0.5)[0], criterion
 
     @property
     def _schema(self) -> Schema:

@@ -31,11 +31,12 @@ from .._numerics.rows import AbstractRows, Block
 from .._numerics.stacks import each, item, stack, unstack
 from .._numerics.tracing import Boxed, compiled, epsilon, float_dtype, positive_or_one
 from . import linear
+from .logistic import LogisticRegression
 from .priors import ABSENT
 
 T = TypeVar("T")
 
-# The most entries of the classes' scatters that closed-form members share.
+# The most entries of the classes' scatters that members share.
 _MAX_SHARED = 2**21
 
 Margins = Float[Array, "rows members"]
@@ -193,6 +194,9 @@ class AbstractEnsemble(AbstractClassifier):
         def solve(member: Any, rows: AbstractRows, own: dict[str, Any], sides: Sides) -> Solution:
             if sums is None:
                 return member._solve(rows, options, **keywords | own)
+            if isinstance(member, LogisticRegression):
+                known = options._replace(sums=regrouped(sums, sides, pooled=True))
+                return member._solve(rows, known, **keywords)
             settled = {name: (keywords | own)[name] for name in keywords}
             two = regrouped(sums, sides, pooled=member._scatter == "pooled")
             return member._from_sums(two, rows, **settled)
@@ -201,11 +205,19 @@ class AbstractEnsemble(AbstractClassifier):
         return _concluded(Boxed((self, solutions)), roster, counts).value
 
     def _shared(self, rows: AbstractRows) -> Scatter | None:
-        """The scatter for one pass over the classes, if every member is a formula of that."""
-        if not isinstance(self.members, AbstractClosedForm) or rows.soft or rows.is_wide:
+        """The scatter for one pass over the classes, if it gives every member its moments."""
+        logistic = isinstance(self.members, LogisticRegression)
+        if (
+            rows.soft
+            or rows.is_wide
+            or not (logistic or isinstance(self.members, AbstractClosedForm))
+        ):
             return None
-        if self.members._scatter == "diagonal":
-            return "diagonal"
+        needed = "pooled" if logistic else self.members._scatter
+        if needed == "diagonal":
+            return needed
+        if needed == "pooled" and not self._drops_rows and rows.width**2 <= _MAX_SHARED:
+            return needed
         return "per_class" if self.num_classes * rows.width**2 <= _MAX_SHARED else None
 
     def _finish(self, rows: AbstractRows, *, own: Any, **keywords: Any) -> Self:

@@ -16,6 +16,7 @@ from .._core.model import (
     Options,
     replace,
     require_choice,
+    require_components,
     require_count,
 )
 from .._core.running import per_row, report, run
@@ -90,14 +91,8 @@ class FisherDiscriminant(AbstractLinearClassifier, AbstractPriorClassifier, Abst
         self.threshold = require_choice("threshold", threshold, ("bayes", "midpoint", "grand_mean"))
         self.criterion = require_choice("criterion", criterion, ("trace", "determinant"))
         most = min(classes - 1, width)
-        count = require_count(
-            "num_components", most if num_components is None else num_components, 1
-        )
-        if count > most:
-            raise ValueError(
-                f"num_components is {count}, but {classes} classes and {width} features have at "
-                f"most {most} discriminant axes."
-            )
+        given = most if num_components is None else num_components
+        count = require_components(given, most, f"{classes} classes in {width} features")
         start = _start(count=count, width=width, classes=classes)
         self.components, self.eigenvalues, self.center, self.centroids, self.log_priors = start
         if key is not None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
 import equinox as eqx
+import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from .._core.model import AbstractModel, Options, require_choice
@@ -88,16 +89,27 @@ class GLM(AbstractModel):
 
     def _loss(self, rows: AbstractRows, *, l2: Any, l1: Any) -> Float[Array, ""]:
         loss = linear.mean_loss(rows, self._family, self.weight, self.bias, l2, l1)
+        return self._in_full(rows, loss)
+
+    def _in_full(self, rows: AbstractRows, loss: Array) -> Float[Array, ""]:
+        """Add the terms of the log-likelihood that no parameter changes."""
+        if self.family != "poisson":
+            return _plus_constant(loss, self._family)
         return _plus_mean(loss, *rows.sum(_saturated, self._family))
 
     def _solve(self, rows: AbstractRows, options: Options, *, l2: Any, l1: Any) -> Solution[Self]:
         solution = linear.solve_convex(self, self._family, rows, options, l2, l1)
-        loss = _plus_mean(solution.loss, *rows.sum(_saturated, self._family))
+        loss = self._in_full(rows, solution.loss)
         return Solution(solution.model, loss, solution.steps, solution.status)
 
 
 def _saturated(block: Block, family: AbstractGLMFamily) -> tuple[Array, Array]:
     return (family.saturated(block.y) * block.weight).sum(), block.weight.sum()
+
+
+@compiled
+def _plus_constant(loss: Array, family: AbstractGLMFamily) -> Float[Array, ""]:
+    return loss + family.saturated(jnp.zeros_like(loss))
 
 
 @compiled

@@ -10,7 +10,7 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from .._core.model import AbstractModel, Options, replace
+from .._core.model import AbstractModel, Options, replace, require_components
 from .._core.running import per_row
 from .._core.schema import Codes, Schema
 from .._core.solution import Solution, conclude, data_status
@@ -19,9 +19,9 @@ from .._numerics.categories import Pairs
 from .._numerics.moments import Sums, class_sums
 from .._numerics.profiles import low_rank_loss, quantify, standardised
 from .._numerics.rows import AbstractRows, Block
-from .._numerics.tracing import compiled, epsilon
+from .._numerics.tracing import compiled, epsilon, on_device
 from .bases import read_levels
-from .correspondence import Points, on_device, require_components
+from .correspondence import Points
 
 
 class QuantificationIII(AbstractModel):

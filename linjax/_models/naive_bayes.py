@@ -61,8 +61,7 @@ class GaussianNaiveBayes(AbstractGenerativeClassifier):
         self, in_features: int, num_classes: int, *, key: PRNGKeyArray | None = None
     ) -> None:
         self.means, self.log_priors = generative.initial(in_features, num_classes, key)
-        self.raw_scales = gaussian.filled(0.0, *self.means.shape)
-        self.constant = gaussian.filled(False, self.means.shape[1])
+        self.raw_scales, self.constant = _unit_variances(self.means)
 
     @property
     def _schema(self) -> Schema:
@@ -123,6 +122,11 @@ class GaussianNaiveBayes(AbstractGenerativeClassifier):
             constant=constant,
         )
         return conclude(model, model._likelihood(sums.priors, len(scale)), sums_status(sums))
+
+
+@compiled
+def _unit_variances(means: Array) -> tuple[Array, Array]:
+    return jnp.zeros_like(means), jnp.zeros(means.shape[1], bool)
 
 
 def _variances(sums: Sums, scale: Array, l2: Any) -> Float[Array, "classes features"]:

@@ -18,6 +18,7 @@ from .._core.model import (
     AbstractProbabilisticClassifier,
     Options,
     replace,
+    require_components,
     require_count,
 )
 from .._core.running import per_row, report, run
@@ -27,9 +28,8 @@ from .._numerics.host import HostRows
 from .._numerics.moments import Sums, class_sums
 from .._numerics.profiles import quantify
 from .._numerics.rows import AbstractRows, Block
-from .._numerics.tracing import Boxed, compiled, epsilon, select
+from .._numerics.tracing import Boxed, compiled, epsilon, on_device, select
 from . import linear
-from .correspondence import on_device, require_components
 from .expansion import BasisExpansion, on_rows
 from .least_squares import LeastSquaresClassifier
 

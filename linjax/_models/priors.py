@@ -61,11 +61,13 @@ def nearness(
     Linear scores lose the difference between two near classes to a third that is far away, and
     plain distances lose it for a far row. So measure both from the row's nearest centroid.
     """
-    linear = z @ centroids.T - (centroids**2).sum(1) / 2
+    # With the rows on the last axis, the sums over classes are vectorised.
+    linear = centroids @ z.T - (centroids**2).sum(1, keepdims=True) / 2
     if not 2 < len(centroids) <= FEW_CLASSES:
-        return linear
+        return linear.T
     # A product picks it out, since indexing fails on rows that an explicit mesh shards.
-    nearest = (linear.argmax(1)[:, None] == jnp.arange(len(centroids))).astype(z.dtype)
-    along = (z - nearest @ centroids) @ centroids.T
+    labels = jnp.arange(len(centroids), dtype=z.dtype)[:, None]
+    nearest = (jnp.where(linear == linear.max(0), labels, 0).max(0) == labels).astype(z.dtype)
+    along = centroids @ (z.T - centroids.T @ nearest)
     apart = ((centroids[:, None] - centroids) ** 2).sum(-1)
-    return along - (along * nearest).sum(1, keepdims=True) - nearest @ apart / 2
+    return (along - (along * nearest).sum(0) - apart @ nearest / 2).T

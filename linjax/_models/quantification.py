@@ -12,7 +12,12 @@ from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from .._core.model import AbstractProbabilisticClassifier, Options, replace, require_count
+from .._core.model import (
+    AbstractProbabilisticClassifier,
+    Options,
+    replace,
+    require_count,
+)
 from .._core.running import per_row, report, run
 from .._core.schema import Classes, Codes, Schema
 from .._core.solution import Solution, conclude
@@ -23,9 +28,9 @@ from .._numerics.limits import require_room
 from .._numerics.moments import class_sums
 from .._numerics.profiles import ROUNDINGS, inverse_root, principal, standardised
 from .._numerics.rows import AbstractRows, Block
-from .._numerics.tracing import compiled, epsilon, float_dtype, root
+from .._numerics.tracing import compiled, epsilon, float_dtype, on_device, root
 from .bases import read_levels
-from .correspondence import generic, on_device
+from .correspondence import generic
 from .fisher import FisherDiscriminant
 from .priors import nearness
 

@@ -26,8 +26,14 @@ def single_threaded() -> Iterator[None]:
     if not _HELD.acquire(blocking=False):
         yield
         return
+    before = []
     try:
-        with _libraries("scipy.linalg" in sys.modules).limit(limits=1):
-            yield
+        libraries = _libraries("scipy.linalg" in sys.modules).lib_controllers
+        before = [(library, library.get_num_threads()) for library in libraries]
+        for library in libraries:
+            library.set_num_threads(1)
+        yield
     finally:
+        for library, count in before:
+            library.set_num_threads(count)
         _HELD.release()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from .rows import Block, tile_rows
 from .tracing import float_dtype
@@ -54,11 +55,11 @@ def pick(data: Block, index: np.ndarray) -> Block:
 
 
 class Chunk(NamedTuple):
-    """`live` rows and room for more. `data.x` is flat, and its first row starts at `skip`."""
+    """Room for a fixed number of rows, of which some are live. `data.x` is flat."""
 
     data: Block
-    skip: Any
-    live: Any
+    bounds: Any
+    """The entry of `data.x` at which the first row starts, and the range of the live rows."""
 
 
 class Span(NamedTuple):
@@ -77,11 +78,16 @@ def _most_rows(columns: int) -> int:
     return rows if jax.default_backend() == "cpu" else max(rows, tile_rows(columns))
 
 
-def spans(data: Block) -> Iterator[Span]:
-    """Cover `data` with spans of about equal length, an even number if there are several."""
+def spans(data: Block, *, kept: bool = False) -> Iterator[Span]:
+    """Cover `data` with spans of about equal length, an even number if there are several.
+
+    They are longer where that takes no more memory: if they are views, or will all be `kept`.
+    """
     size, columns = len(data.x), math.prod(data.x.shape[1:])
     largest = _most_rows(columns)
     capacity = min(rows for rows in (*_SMALL_CAPACITIES, largest) if rows >= min(size, largest))
+    if size > 6 * largest and (kept or _is_viewable(data.x)):
+        capacity = 4 * largest
     count = -(-size // capacity)
     if count > 1 or size > 4 * tile_rows(columns):
         count += count % 2
@@ -112,21 +118,33 @@ def padded(array: np.ndarray, rows: int, dtype: np.dtype) -> np.ndarray:
     return result
 
 
+def _is_viewable(x: Any) -> bool:
+    """Whether JAX can read the features where they are."""
+    plain = isinstance(x, np.ndarray) and x.dtype == feature_dtype(x.dtype)
+    return plain and x.flags.c_contiguous and x.flags.aligned
+
+
+def _view(x: np.ndarray, start: int, length: int) -> np.ndarray:
+    """`length` entries of `x` from its entry `start`, which may be a little before its first."""
+    first = as_strided(x, (2,), (start * x.itemsize,))[1:]
+    return as_strided(first, (length,), (x.itemsize,), writeable=False)
+
+
 def load(span: Span) -> Chunk:
     """Make a span's chunk, as a view of the features when they allow it."""
     (x, *others), start, stop, capacity = span
-    dtype = feature_dtype(x.dtype)
-    columns = math.prod(x.shape[1:])
-    length = capacity * columns + _ALIGNMENT // dtype.itemsize
-    flat, skip = None, 0
-    if isinstance(x, np.ndarray) and x.dtype == dtype and x.flags.c_contiguous and x.flags.aligned:
-        skip = (x.ctypes.data + start * columns * dtype.itemsize) % _ALIGNMENT // dtype.itemsize
-        first = start * columns - skip
-        if first >= 0 and first + length <= x.size:
-            flat = x.reshape(-1)[first : first + length]
-    if flat is None:
-        flat, skip = aligned_empty((length,), dtype), 0
+    dtype, columns = feature_dtype(x.dtype), math.prod(x.shape[1:])
+    line = _ALIGNMENT // dtype.itemsize
+    length, first = capacity * columns + line, min(start, len(x) - capacity)
+    if len(x) >= capacity + line and length % line == 0 and _is_viewable(x):
+        # At either end of `x` the view takes in the rest of a cache line. That is readable
+        # wherever part of the line is, and no pass uses it.
+        skip = (x.ctypes.data // dtype.itemsize + first * columns) % line
+        skip += line * (not skip and first + capacity == len(x))
+        flat = _view(x, first * columns - skip, length)
+    else:
+        first, skip, flat = start, 0, aligned_empty((length,), dtype)
         with np.errstate(over="ignore"):
             flat[: (stop - start) * columns].reshape(-1, *x.shape[1:])[...] = x[start:stop]
-    others = (a if a is None else padded(a[start:stop], capacity, float_dtype()) for a in others)
-    return Chunk(Block(flat, *others), np.int32(skip), np.int32(stop - start))
+    others = (a if a is None else padded(a[first:stop], capacity, float_dtype()) for a in others)
+    return Chunk(Block(flat, *others), np.array([skip, start - first, stop - first], np.int32))

@@ -136,7 +136,8 @@ class DeviceRows(AbstractRows):
 
     def _tile(self, coarse: bool = False) -> int:
         # One loop has the whole thread pool, which needs larger tiles than one thread does.
-        return max(4 * tile_rows(self.width), COARSE_ROWS if coarse else 0)
+        multiple = 16 if 32 < self.width <= 128 else 4
+        return max(multiple * tile_rows(self.width), COARSE_ROWS if coarse else 0)
 
     def reduce(
         self,

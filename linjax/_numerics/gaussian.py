@@ -1,12 +1,10 @@
 """Gaussian densities, in a form that is positive definite for any values of its parameters."""
 
 import math
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
@@ -15,16 +13,11 @@ from .cholesky import diagonal
 from .covariance import Blend, variance_floor
 from .moments import Sums, own
 from .rows import Block
-from .tracing import float_dtype, positive_or_one, root
+from .tracing import compiled, positive_or_one, root
 from .whitening import Whitening
 
 Vectors = Float[Array, "*count features"]
 Factors = Float[Array, "*groups features features"]
-
-
-def filled(value: float, *shape: int) -> Array:
-    """A constant array, made without a compilation."""
-    return jax.device_put(np.full(shape, value, bool if isinstance(value, bool) else float_dtype()))
 
 
 def positive(raw: Array) -> Array:
@@ -97,11 +90,9 @@ class Precision(eqx.Module):
     _support: Support
 
     @classmethod
-    def identity(cls, *shape: int) -> Self:
+    def identity(cls, *shape: int) -> "Precision":
         """The identity, for `raw_scales` of the given shape."""
-        width = shape[-1]
-        support = Support(filled(1.0, width), filled(0.0, width, width), filled(0.0, width, width))
-        return cls(filled(0.0, *shape), filled(0.0, *shape, width), support)
+        return _identity(shape=shape)
 
     def fitted(self, whitening: Whitening) -> "Precision":
         """The precision of the covariances that `whitening` whitens."""
@@ -141,6 +132,13 @@ class Precision(eqx.Module):
         identity = jnp.eye(self.shear.shape[-1], dtype=self.shear.dtype)
         inverse = lapack.inverse(jnp.tril(self.shear, -1) + identity, True)
         return self.support.without_null(inverse.mT / self.scales[..., None, :])
+
+
+@compiled
+def _identity(*, shape: tuple[int, ...]) -> Precision:
+    width = shape[-1]
+    support = Support(jnp.ones(width), jnp.zeros((width, width)), jnp.zeros((width, width)))
+    return Precision(jnp.zeros(shape), jnp.zeros((*shape, width)), support)
 
 
 def excess(z: Array, axis: int) -> Array:

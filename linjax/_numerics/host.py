@@ -6,7 +6,6 @@ A thread for each chunk keeps the cores busier than XLA does when it splits one 
 import collections
 import dataclasses
 import functools
-import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,15 +14,15 @@ from typing import Any, Self, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, ArrayLike, Bool
 
 from . import chunks
 from .chunks import Chunk, Span
-from .device import COARSE_ROWS, DeviceRows, masked, merge_range, visit, window
+from .device import DeviceRows
 from .joining import joined
 from .limits import require_room
-from .rows import AbstractRows, Block, Stage, add, as_pytree, bucket, tile_rows
+from .rows import AbstractRows, Block, Stage, add, as_pytree, bucket
+from .tiles import Tiles
 from .tracing import compiled, float_dtype, jitted
 
 T = TypeVar("T")
@@ -33,56 +32,12 @@ _WORKERS = min(os.cpu_count() or 1, 8)
 _POOL = ThreadPoolExecutor(_WORKERS, thread_name_prefix="linjax")
 
 
-def tile_of(chunk: Chunk, i: Array, tile: int, shape: tuple[int, ...]) -> Block:
-    columns = math.prod(shape)
-    x = window(chunk.data.x, chunk.skip + i * tile * columns, tile * columns)
-    others = window(chunk.data[1:], i * tile, tile)
-    return masked(Block(x.reshape(tile, *shape), *others), i * tile + jnp.arange(tile) < chunk.live)
+def _is_small(tiles: Tiles) -> bool:
+    return len(tiles.chunk.data.x) <= _SMALL_CHUNK
 
 
-def capacity_of(chunk: Chunk, shape: tuple[int, ...]) -> int:
-    """The chunk's rows: a power of two, before the slack that alignment adds."""
-    return 1 << ((len(chunk.data.x) // math.prod(shape)).bit_length() - 1)
-
-
-def _reduce_chunk(
-    work: Any, chunk: Chunk, *, merge: Callable[[T, T], T], tile: int, shape: Any
-) -> T:
-    function, stages, args = work
-    capacity = capacity_of(chunk, shape)
-    tile = min(tile, capacity)
-
-    def part(i: Array) -> T:
-        return visit(function, stages, tile_of(chunk, i, tile, shape), args)
-
-    if tile == capacity:
-        return part(jnp.int32(0))
-    return merge_range(part, merge, np.int32(0), -(-chunk.live // tile))
-
-
-def _map_chunk(work: Any, chunk: Chunk, *, tile: int, shape: Any) -> Any:
-    function, stages, args = work
-    capacity = capacity_of(chunk, shape)
-    tile = min(tile, capacity)
-
-    def part(i: Array) -> Any:
-        return visit(function, stages, tile_of(chunk, i, tile, shape), args)
-
-    def write(i: Array, out: Any) -> Any:
-        return jax.tree.map(
-            lambda o, p: lax.dynamic_update_slice_in_dim(o, p, i * tile, 0), out, part(i)
-        )
-
-    if tile == capacity:
-        return part(jnp.int32(0))
-    shapes = jax.eval_shape(part, np.int32(0))
-    empty = jax.tree.map(lambda s: lax.empty((capacity, *s.shape[1:]), s.dtype), shapes)
-    return lax.fori_loop(np.int32(0), -(-chunk.live // tile), write, empty)
-
-
-def _on_chunk(kernel: Callable[..., T], work: Any, chunk: Chunk, **static: Any) -> T:
-    small = len(chunk.data.x) <= _SMALL_CHUNK
-    return jitted(kernel, tuple(static), quickly=small)(work, chunk, **static)
+def _on_chunk(kernel: Callable[..., T], tiles: Tiles, *args: Any, **static: Any) -> T:
+    return jitted(kernel, tuple(static), quickly=_is_small(tiles))(tiles, *args, **static)
 
 
 @compiled
@@ -117,8 +72,8 @@ def _pairwise(parts: Iterable[T], merge: Callable[[T, T], T]) -> T:
 
 def _in_threads(function: Callable[[Any], T], items: list[Any]) -> Iterator[T]:
     """Map in order, with few results waiting. JAX's scoped settings don't follow a thread."""
-    if len(items) == 1:
-        yield function(items[0])
+    if len(items) <= 1:
+        yield from map(function, items)
         return
     x64, device = jax.enable_x64.value, jax.default_device.value
 
@@ -126,6 +81,10 @@ def _in_threads(function: Callable[[Any], T], items: list[Any]) -> Iterator[T]:
         with jax.enable_x64(x64), jax.default_device(device):
             return jax.block_until_ready(function(item))
 
+    if len(items) <= _WORKERS:  # Waking a thread takes about as long as a small chunk.
+        others = [_POOL.submit(task, item) for item in items[1:]]
+        yield from [jax.block_until_ready(function(items[0])), *(o.result() for o in others)]
+        return
     pending: collections.deque[Any] = collections.deque()
     for item in items:
         pending.append(_POOL.submit(task, item))
@@ -170,13 +129,16 @@ class HostRows(AbstractRows):
             soft=self.soft if soft is None else soft,
         )
 
-    def _each_chunk(self, function: Callable[[Chunk], T]) -> Iterator[T]:
+    def tiles(self, chunk: Chunk) -> Tiles:
+        return Tiles(chunk, self.stages, self.shape, self.width)
+
+    def _each_chunk(self, function: Callable[[Tiles], T]) -> Iterator[T]:
         if self.loaded is not None:
-            yield from _in_threads(function, self.loaded)
+            yield from _in_threads(function, list(map(self.tiles, self.loaded)))
             return
 
         def load_and_run(span: Span) -> T:
-            return function(chunks.load(span))
+            return function(self.tiles(chunks.load(span)))
 
         # A loader may reuse its buffer, so one batch is finished before the next is asked for.
         for batch in joined(self.batches) if self.size is None else self.batches:
@@ -189,27 +151,24 @@ class HostRows(AbstractRows):
         *args: Any,
         coarse: bool = False,
     ) -> T:
-        tile = max(tile_rows(self.width), COARSE_ROWS if coarse else 0)
-        work = (as_pytree(function), self.stages, args)
+        work = as_pytree(function)
         parts = self._each_chunk(
-            lambda chunk: _on_chunk(
-                _reduce_chunk, work, chunk, merge=merge, tile=tile, shape=self.shape
-            )
+            lambda tiles: _on_chunk(Tiles.reduce, tiles, work, args, merge=merge, coarse=coarse)
         )
         if merge is add:
             return _pairwise(parts, _add_on_host)
         return _pairwise(parts, functools.partial(_merged, merge=merge))
 
     def map(self, function: Callable[..., T], *args: Any) -> T:
-        work = (as_pytree(function), self.stages, args)
+        work = as_pytree(function)
 
-        def run(chunk: Chunk) -> Any:
-            values = _on_chunk(
-                _map_chunk, work, chunk, tile=tile_rows(self.width), shape=self.shape
-            )
-            return jax.tree.map(lambda a: np.asarray(a)[: int(chunk.live)], values)
+        def run(tiles: Tiles) -> Any:
+            values = _on_chunk(Tiles.map, tiles, work, args)
+            return jax.tree.map(lambda a: np.asarray(a)[tiles.live], values)
 
         def concatenate(*parts: np.ndarray) -> np.ndarray:
+            if len(parts) == 1:
+                return parts[0]
             shape = (sum(map(len, parts)), *parts[0].shape[1:])
             return np.concatenate(parts, out=chunks.aligned_empty(shape, parts[0].dtype))
 
@@ -245,10 +204,16 @@ class HostRows(AbstractRows):
     def retained(self) -> Self:
         if self.loaded is not None or self.size is None or not _in_memory(self.data.x):
             return self
-        loaded = list(_in_threads(chunks.load, list(chunks.spans(self.data))))
+        loaded = list(_in_threads(chunks.load, list(chunks.spans(self.data, kept=True))))
         if jax.default_backend() != "cpu":
             loaded = jax.device_put(loaded)
         return dataclasses.replace(self, loaded=loaded)
+
+    def fused(self, function: Callable[..., T], *args: Any) -> T:
+        if self.loaded is None or len(self.loaded) > 1:
+            return function(self, *args)
+        tiles = self.tiles(self.loaded[0])
+        return _on_chunk(function, tiles, *args) if _is_small(tiles) else function(self, *args)
 
     def loop(self, more: Callable[[T], Bool[Array, ""]], body: Callable[[T], T], state: T) -> T:
         while more(state):

@@ -7,36 +7,40 @@ from typing import Any
 import jax
 import numpy as np
 
-from .rows import Block, tile_rows
+from .rows import Block
 
 _ENTRIES, _ROWS = 1 << 22, 1 << 16
 
 
 def joined(batches: Iterable[Block]) -> Iterator[Block]:
-    """The same rows in the same order. Each small batch is copied before the next is asked for."""
-    held, form, filled = None, None, 0
+    """The same rows in the same order. Each small batch is copied before the next is asked for.
+
+    Like a loader, this reuses its buffer.
+    """
+    held: Any = None
+    form, filled = None, 0
     for batch in batches:
         size, columns = len(batch.x), math.prod(batch.x.shape[1:])
         room = min(_ENTRIES // columns, _ROWS)
-        small = size < min(4 * tile_rows(columns), room // 2)
-        if held is not None and not (small and _form(batch) == form and filled + size <= room):
+        small = size < room // 4
+        if filled and not (small and _form(batch) == form and filled + size <= room):
             yield _first(held, filled)
-            held = None
+            filled = 0
         if not small:
             yield batch
             continue
-        if held is None:
-            held, form, filled = _empty(batch, room), _form(batch), 0
+        if _form(batch) != form:
+            held, form = _empty(batch, room), _form(batch)
         for target, source in zip(held, batch, strict=True):
             if source is not None:
                 target[filled : filled + size] = source[:]
         filled += size
-    if held is not None:
+    if filled:
         yield _first(held, filled)
 
 
 def _form(batch: Block) -> list[Any]:
-    return [(i, array.dtype) for i, array in enumerate(batch) if array is not None]
+    return [(i, array.dtype, array.shape[1:]) for i, array in enumerate(batch) if array is not None]
 
 
 def _empty(like: Block, rows: int) -> Block:

@@ -151,7 +151,7 @@ def _class_means(
         index = jnp.where(member == member.max(1, keepdims=True), position, 0).max(1)
     # XLA turns a gather of one row into a slice that it repeats inside every loop: take one more.
     index = jnp.append(lax.stop_gradient(index), 0).astype(jnp.int32)
-    anchor = lax.stop_gradient(own(x, index))[:-1]
+    anchor = lax.stop_gradient(x.at[index].get(mode="promise_in_bounds"))[:-1]
     shifted = jnp.where((weight == 0)[:, None], 0, x - own(anchor, y))
     # A unit need only be right to a few powers of ten. An irregular combination of the rows shows
     # their size for the price of one more row in a product; their maximum would take a pass.
@@ -168,8 +168,10 @@ def _class_means(
 
 def own(table: Float[Array, "classes ..."], y: Int[Array, " rows"]) -> Array:
     """Each row's entry of a table of classes."""
-    if len(table) <= 2:
-        return jnp.where((y == 0).reshape(-1, *(1,) * (table.ndim - 1)), table[0], table[-1])
+    if len(table) == 1:
+        return jnp.broadcast_to(table, (len(y), *table.shape[1:]))
+    if len(table) <= 16:  # Exact, and unlike a gather of short rows it is vectorised.
+        return jax.nn.one_hot(y, len(table), dtype=table.dtype) @ table
     return table.at[y].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 

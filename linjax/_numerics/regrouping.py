@@ -3,19 +3,37 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from .moments import Sums
+from .moments import Sums, Targets
 from .tracing import compiled, positive_or_one, root
 
 
 @compiled
 def regrouped(sums: Sums, groups: Bool[Array, "groups classes"], *, pooled: bool) -> Sums:
-    """Each group as one class. `sums` must have a scatter, or its diagonal, for each class."""
+    """Each group as one class.
+
+    `sums` must have a scatter, or its diagonal, for each class; or if the groups hold every class
+    and the result is `pooled`, a pooled one.
+    """
     weights = groups * sums.counts
     counts, anchor = weights.sum(1), sums.anchor[weights.argmax(1)]
     means = jnp.where(weights[..., None] == 0, 0, (sums.anchor - anchor[:, None]) + sums.residual)
     residual = ((weights / positive_or_one(counts)[:, None])[..., None] * means).sum(1)
     z = (means - residual[:, None]) / positive_or_one(sums.unit) * root(weights)[..., None]
     between = (z * z).sum(1) if sums.scatter.ndim == 2 else z.mT @ z
-    scatter = jnp.tensordot(groups.astype(z.dtype), sums.scatter, 1) + between
-    scatter = scatter.sum(0, keepdims=True) if pooled else scatter
+    within = sums.scatter
+    if len(within) > 1:
+        within = jnp.tensordot(groups.astype(z.dtype), within, 1)
+    scatter = (within.sum(0) + between.sum(0))[None] if pooled else within + between
     return Sums(counts, anchor, residual, sums.unit, scatter)
+
+
+@compiled
+def with_indicators(sums: Sums) -> Sums:
+    """From pooled class sums, the `target_sums` of the class indicators."""
+    counts, (center, means) = sums.counts, sums.centred()
+    z = means / positive_or_one(sums.unit) * root(counts)[:, None]
+    targets = Targets(sums.priors, counts * (1 - sums.priors), counts[:, None] * means)
+    residual = 0 * sums.residual.sum(0, keepdims=True)  # NaN if a feature was bad.
+    return Sums(
+        counts.sum()[None], center[None], residual, sums.unit, sums.scatter + z.T @ z, targets
+    )

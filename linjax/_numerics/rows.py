@@ -58,7 +58,7 @@ def tile_rows(width: int) -> int:
     """How many rows to work on at once: a cache-sized tile on a CPU, far more elsewhere."""
     if jax.default_backend() != "cpu":
         return max(2**24 >> width.bit_length(), 2048)
-    return 2048 if width <= 8 else 1024 if width <= 32 or width > 256 else 512
+    return 2048 if width <= 8 else 512 if width <= 256 else 1024
 
 
 def bucket(size: int) -> int:
@@ -126,6 +126,13 @@ class AbstractRows(abc.ABC):
     def sum(self, function: Callable[..., T], *args: Any, coarse: bool = False) -> T:
         """Add `function(block, *args)` over all blocks."""
         return self.reduce(function, add, *args, coarse=coarse)
+
+    def fused(self, function: Callable[..., T], *args: Any) -> T:
+        """`function(rows, *args)`, as one program if the rows are so few that dispatch dominates.
+
+        It may use only `sum`, `loop` and `when`.
+        """
+        return function(self, *args)
 
     def retained(self) -> Self:
         """These rows, made ready for many passes at the cost of at most one copy."""

@@ -20,10 +20,11 @@ from jaxtyping import Array, Float, Int
 from . import chunks
 from .chunks import Chunk
 from .device import DeviceRows
-from .host import HostRows, capacity_of, tile_of
-from .rows import AbstractRows, Block, Stage, add, run_stages
+from .host import HostRows
+from .rows import AbstractRows, Block, add
 from .shuffle import shuffled
-from .tracing import float_dtype, precise
+from .tiles import Tiles
+from .tracing import float_dtype, jitted
 
 T = TypeVar("T")
 Fold = Callable[[T], T]
@@ -110,12 +111,11 @@ def _on_device(rows: DeviceRows, step: Callable[[T, Block], T], shuffle: bool) -
 
 
 def _on_host(rows: HostRows, step: Callable[[T, Block], T], shuffle: bool) -> Fold[T]:
+    fold, length = jitted(Tiles.fold, ("step", "length"), quickly=False), _length(rows.width)
+
     def through(loaded: Iterable[Chunk], state: T) -> T:
         for chunk in loaded:
-            previous, state = (
-                state,
-                _fold_chunk(step, _length(rows.width), rows.shape, rows.stages, state, chunk),
-            )
+            previous, state = state, fold(rows.tiles(chunk), state, step=step, length=length)
             jax.block_until_ready(previous)  # The next chunk is loaded meanwhile, and no more.
         return jax.block_until_ready(state)  # A loader may then reuse its buffer.
 
@@ -157,21 +157,3 @@ def _order(count: int) -> np.ndarray:
 @functools.partial(jax.jit, static_argnums=2)
 def _part_of_order(start: Any, count: Any, length: int) -> Int[Array, " length"]:
     return shuffled(start + jnp.arange(length), count, _SEED)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-@precise
-def _fold_chunk(
-    step: Callable[[T, Block], T],
-    length: int,
-    shape: tuple[int, ...],
-    stages: tuple[Stage, ...],
-    state: T,
-    chunk: Chunk,
-) -> T:
-    length = min(length, capacity_of(chunk, shape))
-
-    def visit(i: Array, state: T) -> T:
-        return step(state, run_stages(stages, tile_of(chunk, i, length, shape)))
-
-    return lax.fori_loop(np.int32(0), -(-chunk.live // length), visit, state)

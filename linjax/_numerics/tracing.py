@@ -30,6 +30,11 @@ def epsilon() -> float:
     return float(np.finfo(float_dtype()).eps)
 
 
+def on_device(*arrays: Any) -> list[jax.Array]:
+    """Starting values as JAX arrays of floats, with nothing compiled."""
+    return jax.device_put([np.asarray(array, float_dtype()) for array in arrays])
+
+
 def precise(function: Callable[P, T]) -> Callable[P, T]:
     """Trace `function` with full-precision products, which accelerators don't give by default.
 

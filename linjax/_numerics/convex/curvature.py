@@ -5,7 +5,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from ..cholesky import diagonal, diagonal_matrix, inverse_factor
-from ..moments import gram, own
+from ..moments import gram
 from ..rows import Block
 from ..tracing import epsilon, positive_or_one
 from .plan import Plan
@@ -29,7 +29,9 @@ def measure(block: Block, family: AbstractFamily, plan: Plan, frame: Frame, at: 
     def drawn(importance: Array) -> tuple[Array, Array | slice, Array]:
         """Rows in the frame with a column of ones, their places, and how many each stands for."""
         index, multiple = _draw(importance * reach, plan.stride)
-        z = frame.vectors(centred if isinstance(index, slice) else own(centred, index))
+        z = frame.vectors(
+            centred if isinstance(index, slice) else centred.at[index].get(mode="promise_in_bounds")
+        )
         return jnp.concatenate([z, jnp.ones_like(z[:, :1])], 1), index, multiple
 
     def one_output(variance: Array) -> Array:

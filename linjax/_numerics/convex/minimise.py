@@ -13,6 +13,7 @@ from ..covariance import Blend, standard_units
 from ..lapack import singly
 from ..limits import MAX_ENTRIES
 from ..moments import Sums, target_sums
+from ..regrouping import with_indicators
 from ..rows import AbstractRows, Block
 from ..tracing import compiled, epsilon, is_eager
 from ..whitening import Whitening, whiten
@@ -55,15 +56,17 @@ def minimise(
     l1: Any,
     max_steps: Any,
     tol: Any,
+    known: Sums | None,
 ) -> Minimum:
     """Minimise `mean family(weight @ x + bias) + l2/2 |weight|^2 + l1 |weight|_1`.
 
     A `start` of zeros is replaced by a guess from the moments. The result is differentiable.
+    Pooled class sums that are `known` spare a pass, if the family's targets are class indicators.
     """
     if is_eager():
-        found = _find(rows.retained(), family, start, l2, l1, max_steps, tol)
+        found = _find(rows.retained(), family, start, l2, l1, max_steps, tol, known)
         return _minimum(found.optimum.at, found)
-    found = _find(*lax.stop_gradient((rows, family, start, l2, l1, max_steps, tol)))
+    found = _find(*lax.stop_gradient((rows, family, start, l2, l1, max_steps, tol, known)))
     return _minimum(implicit.differentiable(family, found.optimum, (rows, l2, l1)), found)
 
 
@@ -94,6 +97,7 @@ def _find(
     l1: Any,
     max_steps: Any,
     tol: Any,
+    known: Sums | None,
 ) -> _Found:
     basis = center = None
     if rows.is_wide and l1 is None and (rows.size or 0) * rows.width <= MAX_ENTRIES // 4:
@@ -104,9 +108,11 @@ def _find(
     # Batches don't tell their size, and are taken to be many.
     size = rows.size or 2**20
     plan = choose(size, rows.width, outputs, quadratic=family.quadratic, sparse=l1 is not None)
-    sums = target_sums(
-        rows, targets, "pooled" if plan.whiten or plan.kind != "diagonal" else "diagonal"
-    )
+    pooled = plan.whiten or plan.kind != "diagonal"
+    if known is not None and pooled and basis is None:
+        sums = with_indicators(known)
+    else:
+        sums = target_sums(rows, targets, "pooled" if pooled else "diagonal")
     whitening = whiten(rows, sums, Blend(1.0, l2), "preconditioner") if plan.whiten else None
     problem, limits, state, counts = _prepare(
         family, plan, sums, whitening, start, l2, l1, max_steps, tol

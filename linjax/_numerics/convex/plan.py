@@ -30,7 +30,7 @@ class Plan:
     @property
     def exact(self) -> bool:
         """Whether every step is Newton's."""
-        return self.kind == "coupled" and self.stride == 1
+        return self.kind == "coupled" and self.stride == 1 and self.cost <= 2
 
 
 def choose(size: int, width: int, outputs: int, *, quadratic: bool, sparse: bool) -> Plan:
@@ -45,7 +45,7 @@ def choose(size: int, width: int, outputs: int, *, quadratic: bool, sparse: bool
     if coupled:
         each_row, enough = (
             2 * (outputs * block) ** 2 + 2 * block**2 + 60 * block,
-            8 * outputs * block,
+            4 * outputs * block,
         )
     else:
         each_row, enough = 4 * outputs * block**2, 3 * block

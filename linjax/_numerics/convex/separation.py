@@ -3,8 +3,10 @@
 There the loss stops falling only because those rows have no more to give, and Newton's method would
 push them on for ever. An unpenalised descent pauses when its steps have become long and cheap,
 while rounding still lets it see that. One pass then asks which rows the expected gain comes from.
+Where the descent has run past that stage, a direction without curvature that harms no row tells.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -13,13 +15,18 @@ from jaxtyping import Array, Bool, Float
 
 from ..rows import AbstractRows, Block
 from ..tracing import compiled, select
-from . import descent
-from .descent import Limits, State
+from . import curvature, descent
+from .curvature import Hessian
+from .descent import Limits, Position, State
 from .plan import Plan
-from .problem import AbstractFamily, Linear, Point, Problem, scores_of
+from .problem import AbstractFamily, Frame, Linear, Point, Problem, Scores, scores_of
 
 # At a minimum, the rows that matter move by far less than this in the last step.
 _LONG_STEP = 0.1
+# Along a direction of unit length, a score that moves by less than this is taken to stay.
+_NO_STEP = 0.002
+# The share of the mean curvature under which a row may go unnoticed by a quasi-Newton descent.
+_IDLE = 0.015
 
 
 class _Inquiry(NamedTuple):
@@ -42,13 +49,13 @@ def descend_or_diverge(
     fallback = state.position.point
 
     def attempt(inquiry: _Inquiry) -> _Inquiry:
-        state = descent.descend(rows, family, plan, problem, inquiry.limits, inquiry.state)
+        state = rows.fused(descent.descend, family, plan, problem, inquiry.limits, inquiry.state)
         ended = inquiry._replace(state=state, more=np.False_)
 
         def examined() -> _Inquiry:
-            step = _last_step(problem, state.search.direction)
-            gains = rows.sum(_gains, family, problem.frame.center, state.search.trial, step)
-            return _verdict(plan, problem, fallback, ended, *gains)
+            return _verdict(
+                plan, problem, fallback, ended, *_examine(rows, family, plan, problem, ended)
+            )
 
         return rows.when(state.search.doubtful, examined, ended)
 
@@ -57,37 +64,121 @@ def descend_or_diverge(
     return inquiry.state, inquiry.unbounded
 
 
+def _examine(
+    rows: AbstractRows, family: AbstractFamily, plan: Plan, problem: Problem, inquiry: _Inquiry
+) -> tuple[Array, Array, Array, Array]:
+    """The last step's `_gains`, whether a direction is flat, and the `_harm` of going along it."""
+    (position, search, _, hessian), frame = inquiry.state, problem.frame
+    step = _last_step(problem, search.direction)
+    far, near, idle = rows.sum(_gains, family, frame, search.trial, step, position.curvature)
+    if problem.l1 is not None:  # Then there is no inverse Hessian to ask.
+        return far, near, np.False_, near  # pyright: ignore[reportReturnType]
+
+    def remeasured() -> Hessian:
+        measured = None
+        if plan.kind != "diagonal":
+            measured = rows.sum(curvature.measure, family, plan, frame, search.trial, coarse=True)
+        return _bare_hessian(plan, problem, measured, position.curvature)
+
+    def harm() -> Array:
+        flattest = _flattest(problem, hessian, position.point)
+        return rows.sum(_harm, family, frame.center, search.trial, flattest)
+
+    # A quasi-Newton Hessian is old and padded, and hides a direction with no curvature.
+    if not plan.exact:
+        hessian = rows.when(_may_be_flat(problem, idle), remeasured, hessian)
+    flat = _is_flat(inquiry.limits, position, hessian)
+    return far, near, flat, rows.when(flat, harm, near)
+
+
 @compiled
 def _last_step(problem: Problem, direction: Point) -> Linear:
     return problem.frame.weights(direction)
 
 
 def _gains(
-    block: Block, family: AbstractFamily, center: Array, at: Linear, step: Linear
-) -> tuple[Float[Array, ""], Float[Array, ""]]:
-    """The step's expected gain from the scores that it moves far, and from the others."""
-    scores, change = scores_of(block, center, at)[1], scores_of(block, center, step)[1]
-    curvature, probabilities = family.curvature(scores, block)
-    if probabilities is not None:
-        change = change - (probabilities * change).sum(0) / probabilities.sum(0).clip(1e-30)
-    gain, far = block.weight * curvature * change**2, jnp.abs(change) > _LONG_STEP
-    return jnp.where(far, gain, 0).sum(), jnp.where(far, 0, gain).sum()
+    block: Block, family: AbstractFamily, frame: Frame, at: Linear, step: Linear, mean: Array
+) -> tuple[Float[Array, ""], Float[Array, ""], Float[Array, " outputs"]]:
+    """The step's expected gain from the scores that it moves far, and from the others.
+
+    Also, roughly, the leverage of the rows that have far less than the `mean` curvature.
+    """
+    centred, scores = scores_of(block, frame.center, at)
+    change = _changes(family, block, scores, scores_of(block, frame.center, step)[1])
+    variance = family.curvature(scores, block)[0]
+    inflation = jnp.ones_like(frame.scale) if frame.matrix is None else (frame.matrix**2).sum(0)
+    leverage = (1 + (centred * (1 / frame.scale)) ** 2 @ inflation) * block.weight
+    idle = jnp.where(variance < _IDLE * mean[:, None], leverage, 0).sum(1)
+    gain, far = block.weight * variance * change**2, jnp.abs(change) > _LONG_STEP
+    return jnp.where(far, gain, 0).sum(), jnp.where(far, 0, gain).sum(), idle
+
+
+@compiled
+def _may_be_flat(problem: Problem, idle: Float[Array, " outputs"]) -> Bool[Array, ""]:
+    """Only idle rows vary along a flat direction, and so their leverages add up to at least 1."""
+    return (problem.present & (idle > 0.5 * problem.total_weight)).any()
+
+
+@compiled
+def _bare_hessian(plan: Plan, problem: Problem, measured: Hessian | None, mean: Array) -> Hessian:
+    """The inverse root of the unpadded Hessian. One that can't be measured counts as flat."""
+    unpadded = dataclasses.replace(plan, stride=1)
+    mean = 0 * mean if measured is None else mean
+    return curvature.inverse_root(curvature.assemble(problem, unpadded, measured, mean, 0 * mean))
+
+
+@compiled
+def _is_flat(limits: Limits, position: Position, root: Hessian) -> Bool[Array, ""]:
+    return jnp.abs(root).max() ** 2 * descent.flatness(limits, position) > 1
+
+
+@compiled
+def _flattest(problem: Problem, root: Hessian, point: Point) -> Linear:
+    """The part of `point` that has least curvature, by inverse iteration, at unit length."""
+    for _ in range(3):
+        point = problem.free(curvature.solve(root, problem.free(point)))
+        point /= jnp.abs(point).max()
+    return problem.frame.weights(point / jnp.linalg.norm(point))
+
+
+def _changes(family: AbstractFamily, block: Block, scores: Scores, change: Scores) -> Scores:
+    """A change of scores, less the part that a softmax can't see."""
+    probabilities = family.curvature(scores, block)[1]
+    if probabilities is None:
+        return change
+    return change - (probabilities * change).sum(0) / probabilities.sum(0).clip(1e-30)
+
+
+def _harm(block: Block, family: AbstractFamily, center: Array, at: Linear, step: Linear) -> Array:
+    """The weight of the scores that a step moves the wrong way."""
+    scores = scores_of(block, center, at)[1]
+    change = _changes(family, block, scores, scores_of(block, center, step)[1])
+    harmless = jnp.sign(family.slope(scores, block)) * change < _NO_STEP
+    return jnp.where(harmless, 0, block.weight).sum()
 
 
 @compiled
 def _verdict(
-    plan: Plan, problem: Problem, fallback: Point, inquiry: _Inquiry, far: Array, near: Array
+    plan: Plan,
+    problem: Problem,
+    fallback: Point,
+    inquiry: _Inquiry,
+    far: Array,
+    near: Array,
+    flat: Array,
+    harm: Array,
 ) -> _Inquiry:
     state, limits = inquiry.state, inquiry.limits
     position, search = state.position, state.search
     unbounded = far > 0.02 * near  # A quasi-Newton step carries much noise beside the escape.
+    unbounded |= flat & (harm == 0)
     resume = search.paused & ~unbounded
     going_on = position.steps < limits.max_steps
     resumed = search._replace(converged=jnp.array(False), paused=jnp.array(False), more=going_on)
     state = state._replace(search=select(resume, resumed._replace(doubtful=going_on), search))
-    # A start deep among separated rows shows no step at all, only a direction with no curvature.
-    flat = jnp.abs(state.hessian).max() ** 2 * descent.flatness(limits, position) > 1
-    restart = flat & ~unbounded & ~resume & ~inquiry.restarted & (problem.l1 is None)
+    # Deep among separated rows there is no step to judge. If the flat direction proves nothing
+    # either, the start may be to blame.
+    restart = flat & ~unbounded & ~resume & ~inquiry.restarted
     afresh = descent.begin(problem, plan, fallback, limits.baseline, fallback)
     return _Inquiry(
         select(restart, afresh, state),
