@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
@@ -58,20 +57,7 @@ def _frame(sums: Sums, whitening: Whitening) -> Solution[Frame]:
 
 def narrowed(rows: AbstractRows) -> AbstractRows:
     """Fewer rows than features, rotated into their own span, which changes no fitted value."""
-    if not rows.is_wide:
-        return rows
-    center, basis = _span(rows.whole())
-    return rows.then(Partial(_rotated, center, basis), width=len(basis))
-
-
-@compiled
-def _span(block: Block) -> tuple[Array, Array]:
-    centred = wide.centred(lax.stop_gradient(block))
-    return centred.center, wide.row_basis(centred)
-
-
-def _rotated(center: Array, basis: Array, block: Block) -> Block:
-    return block._replace(x=(block.x - center) @ basis.T)
+    return wide.in_own_span(rows)[0] if rows.is_wide else rows
 
 
 def _each_row(rows: AbstractRows, function: Partial) -> tuple[Array, Solution[Frame]]:

@@ -234,7 +234,8 @@ class Softmax(AbstractFamily):
     def __call__(self, scores: Scores, block: Block) -> Losses:
         shifted, _, rest, _ = _exponentials(scores)
         t = self.targets(block)
-        return _mass(t, block) * jnp.log1p(rest) - (t * shifted).sum(0)
+        own = jnp.ones_like(t[:, 0]) @ (t * shifted)  # As a sum, XLA wouldn't vectorise it.
+        return _mass(t, block) * jnp.log1p(rest) - own
 
     def slope(self, scores: Scores, block: Block) -> Scores:
         (_, each, rest, others), t = _exponentials(scores), self.targets(block)

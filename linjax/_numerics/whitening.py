@@ -12,11 +12,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from . import cholesky
+from . import cholesky, wide
 from .cholesky import diagonal, diagonal_matrix, inflation
 from .covariance import Blend, Covariance, Matrices, Matrix, blended, standard_units
-from .moments import Sums
-from .nullspace import null_projector, shortest
+from .moments import Sums, class_sums
+from .nullspace import lifted, null_projector, shortest
 from .refinement import Refinement, begin, refine
 from .rows import AbstractRows
 from .tracing import compiled, epsilon, is_eager, root
@@ -88,7 +88,27 @@ def _whiten(rows: AbstractRows | None, sums: Sums, blend: Blend, need: Need) -> 
         factor = refine(rows, sums, whitening.scale, *_restart(sums, blend, full_rank))
         return full_rank._replace(factor=factor, inaccurate=np.False_)
 
+    def in_row_space() -> Whitening:
+        narrow, basis = wide.in_own_span(rows)
+        inner = _whiten(narrow, class_sums(narrow, len(sums.counts)), blend, need)
+        return _from_row_space(whitening, inner, basis)
+
+    # Of few rows the span is known, and is far quicker and surer to find than the null space.
+    if rows.is_wide and blend.mix is None and sums.targets is None:
+        whitening = rows.when(_is_plain(blend), in_row_space, whitening)
     return rows.when(whitening.inaccurate, refined, whitening)
+
+
+@compiled
+def _is_plain(blend: Blend) -> Bool[Array, ""]:
+    return jnp.all(blend.l2 == 0) & jnp.all(blend.shrinkage == 0)
+
+
+@compiled
+def _from_row_space(whitening: Whitening, inner: Whitening, basis: Array) -> Whitening:
+    whitener = (inner.factor[0] @ inner.keep / inner.scale) @ basis
+    factor, null, keep = lifted(whitener, basis, whitening.scale)
+    return Whitening(whitening.scale, factor[None], null, keep, jnp.array(False))
 
 
 @compiled

@@ -1,10 +1,11 @@
 """More columns than rows: work in the space of the rows, at O(n^2 d) and with no d x d array."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
 from . import lapack
@@ -40,15 +41,30 @@ def row_basis(rows: Centred) -> Float[Array, "rows features"]:
     """
     size = jnp.abs(rows.design).max(0)
     order = jnp.argsort(-size)
-    q, r, _ = lapack.singly(lax.linalg.qr, pivoting=True, full_matrices=False)(
-        rows.design[:, order].T
-    )
+    qr: Any = lapack.singly(lax.linalg.qr, pivoting=True, full_matrices=False)
+    q, r, _ = qr(rows.design[:, order].T)
     basis = q[jnp.argsort(order)].T
     magnitude = jnp.maximum(size, jnp.abs(rows.center) * rows.roots.max() * (size > 0))
     rounding = 8 * epsilon() * jnp.abs(basis) @ magnitude
     kept = jnp.cumprod(jnp.abs(jnp.diagonal(r)) > rounding) > 0
     kept &= jnp.arange(len(r)) < (rows.roots > 0).sum() - 1
     return jnp.where(kept[:, None], basis, 0)
+
+
+def in_own_span(rows: AbstractRows) -> tuple[AbstractRows, Float[Array, "rows features"]]:
+    """The centred rows in the coordinates of their `row_basis`, and that basis."""
+    center, basis = _span(rows.whole())
+    return rows.then(Partial(_rotated, center, basis), width=len(basis)), basis
+
+
+@compiled
+def _span(block: Block) -> tuple[Array, Array]:
+    rows = centred(lax.stop_gradient(block))
+    return rows.center, row_basis(rows)
+
+
+def _rotated(center: Array, basis: Array, block: Block) -> Block:
+    return block._replace(x=(block.x - center) @ basis.T)
 
 
 class _Dual(NamedTuple):
