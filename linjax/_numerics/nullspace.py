@@ -54,5 +54,5 @@ def lifted(
     within = ((whitener * scale) @ span.T) @ span
     # These rows are a root of the precision. With the longest first, QR keeps the digits of all.
     root = jnp.concatenate([within[jnp.argsort(-jnp.abs(within).max(1))], null])
-    factor = singly(jnp.linalg.qr, mode="r")(root[:, ::-1])[::-1, ::-1]
+    factor = singly(lambda a: jnp.linalg.qr(a, mode="r"))(root[:, ::-1])[::-1, ::-1]
     return factor * jnp.sign(diagonal(factor))[:, None], null, (basis / scale).T @ (basis * scale)
