@@ -522,7 +522,7 @@ def test_weight_decay_leaves_the_null_directions_alone():
 
 @pytest.mark.parametrize("traced", [False, True])
 def test_lda_on_few_rows_in_uneven_units_predicts_as_fisher_does(traced):
-    (rows, y), units = blobs(4, 30, 4), np.logspace(-2, 2, 30)
+    (rows, y), units = blobs(5, 30, 4), np.logspace(-2, 2, 30)
     rows, new = rows * units, np.random.default_rng(1).standard_normal((50, 30)) * units
     means = np.array([rows[y == k].mean(0) for k in range(4)])
     within = (rows - means[y]).T @ (rows - means[y]) / len(y)

@@ -22,7 +22,8 @@ def refuse_labels(labels: np.ndarray, domain: Classes, place: str = "") -> NoRet
     if labels.dtype.kind in "biuf":
         found = [f"{label:.8g}" for label in np.unique(labels)[: _SHOWN_LABELS + 1].tolist()]
     else:
-        found = sorted(set(map(repr, labels.ravel().tolist())))
+        values = labels.ravel().tolist()  # Objects may be NumPy's strings, whose repr says so.
+        found = sorted({repr(str(value) if isinstance(value, str) else value) for value in values})
     shown = ", ".join(found[:_SHOWN_LABELS]) + (", ..." if len(found) > _SHOWN_LABELS else "")
     raise ValueError(f"{place}y holds the labels {shown}, but they must be {domain.rule}.")
 

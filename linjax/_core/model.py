@@ -131,7 +131,7 @@ class AbstractClassifier(AbstractModel):
         labels = per_row(_predict, self._predictor(), X, on_device=False)
         if not isinstance(labels, Tracer) and labels.size and labels.min() < 0:
             _refuse_nan_scores(self, X, labels)
-        return jnp.asarray(labels) if isinstance(labels, np.ndarray) else labels
+        return jax.device_put(labels) if isinstance(labels, np.ndarray) else labels
 
 
 def last_argmax(scores: Float[Array, "rows classes"]) -> Int[Array, " rows"]:

@@ -100,7 +100,7 @@ def per_row(
     if schema.features != REALS and is_eager() and _has_gaps(values):
         explain(Schema(width, None, schema.features), rows_of(Block(x)))
     values = values.reshape(lead + values.shape[1:])
-    return jnp.asarray(values) if on_device and isinstance(values, np.ndarray) else values
+    return jax.device_put(values) if on_device and isinstance(values, np.ndarray) else values
 
 
 def _has_gaps(values: Any) -> bool:

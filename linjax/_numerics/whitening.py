@@ -71,7 +71,9 @@ def whiten(rows: AbstractRows | None, sums: Sums, blend: Blend, need: Need) -> W
     return whitening._replace(factor=cholesky.with_derivative(whitening.factor, matrices))
 
 
-def _whiten(rows: AbstractRows | None, sums: Sums, blend: Blend, need: Need) -> Whitening:
+def _whiten(
+    rows: AbstractRows | None, sums: Sums, blend: Blend, need: Need, *, lift: bool = True
+) -> Whitening:
     whitening, noise, near_singular = _first_attempt(
         sums, blend, need=need, slack=1 if rows is not None else _MOMENTS_SLACK
     )
@@ -90,11 +92,11 @@ def _whiten(rows: AbstractRows | None, sums: Sums, blend: Blend, need: Need) -> 
 
     def in_row_space() -> Whitening:
         narrow, basis = wide.in_own_span(rows)
-        inner = _whiten(narrow, class_sums(narrow, len(sums.counts)), blend, need)
+        inner = _whiten(narrow, class_sums(narrow, len(sums.counts)), blend, need, lift=False)
         return _from_row_space(whitening, inner, basis)
 
     # Of few rows the span is known, and is far quicker and surer to find than the null space.
-    if rows.is_wide and blend.mix is None and sums.targets is None:
+    if lift and rows.is_wide and blend.mix is None and len(sums.counts) > 1:
         whitening = rows.when(_is_plain(blend), in_row_space, whitening)
     return rows.when(whitening.inaccurate, refined, whitening)
 
