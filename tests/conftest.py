@@ -1,5 +1,7 @@
 """Settings and fixtures for the whole suite."""
 
+import gc
+import itertools
 import os
 from pathlib import Path
 
@@ -17,6 +19,15 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 threadpoolctl.threadpool_limits(1)
 jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".cache" / "jax"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+FINISHED = itertools.count()
+
+
+def pytest_runtest_teardown():
+    """Each compiled program holds memory mappings, and Linux allows a process about 65,000."""
+    maps = Path("/proc/self/maps")
+    if next(FINISHED) % 10 == 0 and maps.exists() and maps.read_bytes().count(b"\n") > 45_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture

@@ -63,9 +63,17 @@ def test_an_example_runs_and_prints_its_result(script, monkeypatch, capfd):
 
 @pytest.mark.parametrize("page", files("README.md", "docs/*.md", holding=FENCE))
 def test_the_blocks_of_a_page_run_in_order(page):
-    namespace = {"__name__": "__main__"}
+    namespace, left_out = {"__name__": "__main__"}, None
     for block in blocks(page):
-        exec(block, namespace)
+        try:
+            exec(block, namespace)
+        except ImportError as error:
+            # Flax imports JAX's private names, so it can lag behind the newest JAX.
+            if "flax" not in block.co_names or not error.name.startswith("jax."):
+                raise
+            left_out = error
+    if left_out:
+        pytest.skip(f"The other blocks ran, but Flax doesn't import on this JAX: {left_out}")
 
 
 @pytest.mark.parametrize("module", files("linjax/**/*.py", holding=FENCE))

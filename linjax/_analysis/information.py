@@ -146,7 +146,8 @@ def _information(block: Block, family: Any, at: Linear, coordinates: Coordinates
     else:  # Proportions and soft labels have an entropy.
         shares = family.targets(block)
         floor = -xlogy(shares, shares / positive_or_one(shares.sum(0))).sum(0)
-    loss, floor, constant = jnp.stack([family(scores, block), floor, constant]) @ block.weight
+    terms = jnp.stack([family(scores, block), floor, constant])
+    loss, floor, constant = (terms * block.weight).sum(1)  # A product would add them in one run.
     hessian = curvature.measure(block, family, Plan("coupled", whiten=True), frame, at)[0]
     parts: Any = (loss, floor, constant, combine(slopes, z), hessian, None)
     return Information(*parts)
