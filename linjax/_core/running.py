@@ -23,7 +23,7 @@ from .solution import Solution, Status, code
 
 T = TypeVar("T")
 
-# Past this many features, factorisations gain more from their own threads than the passes lose.
+# Past this many rows and features, factorisations gain more from threads than the passes lose.
 _LARGE_WIDTH = 1024
 
 
@@ -36,7 +36,7 @@ def _traced(function: Callable[..., T], rows: DeviceRows, args: Boxed[Any]) -> B
 def run(function: Callable[..., T], rows: AbstractRows, *args: Any) -> T:
     """`function(rows, *args)`: from Python for host rows, else as one compiled program."""
     if isinstance(rows, HostRows):
-        if function is _call_on_blocks or (rows.width > _LARGE_WIDTH and not rows.is_wide):
+        if function is _call_on_blocks or min(rows.width, rows.size or rows.width) > _LARGE_WIDTH:
             return function(rows, *on_one_device(args))
         with blas.single_threaded():
             return function(rows, *on_one_device(args))

@@ -9,8 +9,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._core.model import Options, replace, require_count
 from .._core.schema import Classes, Schema
-from .._core.solution import Model, Solution, Status, conclude, first_of, sums_status
+from .._core.solution import Model, Solution, Status, conclude, data_status, first_of
 from .._numerics.convex.minimise import Minimum, minimise
+from .._numerics.convex.preparation import Task
 from .._numerics.convex.problem import AbstractFamily, Linear
 from .._numerics.moments import project
 from .._numerics.penalty import penalty
@@ -84,7 +85,7 @@ def solve_convex(
 ) -> Solution[Model]:
     """The minimiser of `mean_loss` for a convex `family`, from the model's parameters."""
     start = Linear(*(getattr(model, name) for name in Linear._fields))
-    minimum = minimise(rows, family, start, l2, l1, *options)
+    minimum = minimise(rows, Task(family, start, l2, l1, *options))
     if not is_eager():
         formula = mean_loss(rows, family, minimum.weight, minimum.bias, l2, l1)
         minimum = minimum._replace(loss=attach(minimum.loss, formula))
@@ -101,6 +102,6 @@ def _concluded(model: Model, minimum: Minimum) -> Solution[Model]:
     return conclude(
         replace(model, weight=minimum.weight, bias=minimum.bias),
         minimum.loss,
-        sums_status(minimum.sums, minimum.counts, otherwise=status),
+        data_status(minimum.counts, minimum.finite, otherwise=status),
         minimum.steps,
     )

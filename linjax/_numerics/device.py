@@ -19,7 +19,6 @@ T = TypeVar("T")
 
 # Tiles are merged in groups, and the groups with each other, so that rounding errors stay small.
 _GROUP = 64
-COARSE_ROWS = 4096
 
 
 @jax.jit
@@ -134,19 +133,19 @@ class DeviceRows(AbstractRows):
             soft=self.soft if soft is None else soft,
         )
 
-    def _tile(self, coarse: bool = False) -> int:
+    def _tile(self, least: int = 0) -> int:
         # One loop has the whole thread pool, which needs larger tiles than one thread does.
         multiple = 16 if 32 < self.width <= 128 else 4
-        return max(multiple * tile_rows(self.width), COARSE_ROWS if coarse else 0)
+        return max(multiple * tile_rows(self.width), least)
 
     def reduce(
         self,
         function: Callable[..., T],
         merge: Callable[[T, T], T],
         *args: Any,
-        coarse: bool = False,
+        least: int = 0,
     ) -> T:
-        tiles = -(-self.size // self._tile(coarse))
+        tiles = -(-self.size // self._tile(least))
         if tiles <= 1:
             return precise(function)(self.whole(), *args)
         work = (as_pytree(function), self.stages, self.data, args)

@@ -149,11 +149,11 @@ class HostRows(AbstractRows):
         function: Callable[..., T],
         merge: Callable[[T, T], T],
         *args: Any,
-        coarse: bool = False,
+        least: int = 0,
     ) -> T:
         work = as_pytree(function)
         parts = self._each_chunk(
-            lambda tiles: _on_chunk(Tiles.reduce, tiles, work, args, merge=merge, coarse=coarse)
+            lambda tiles: _on_chunk(Tiles.reduce, tiles, work, args, merge=merge, least=least)
         )
         if merge is add:
             return _pairwise(parts, _add_on_host)

@@ -15,13 +15,15 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int
 
 from .limits import require_room
-from .rows import AbstractRows, Block
+from .rows import COARSE_ROWS, AbstractRows, Block
 from .tracing import positive_or_one, root
 
 Scatter = Literal["pooled", "per_class", "diagonal"]
 
 # Past this many classes, adding each row to its class beats a product with class indicators.
 _MANY_CLASSES = 64
+# Past this many features, the rounding errors of the means add up to enough to be worth removing.
+_MANY_FEATURES = 24
 
 
 class Targets(NamedTuple):
@@ -35,8 +37,8 @@ class Targets(NamedTuple):
 class Sums(NamedTuple):
     """The sufficient statistics of some rows.
 
-    A class's mean is `anchor + residual`, where the anchor is a real row. `scatter` is about the
-    class means, in multiples of `unit`, which is 0 for a column of zeros.
+    A class's mean is `anchor + residual`, where the anchor is a point among its rows. `scatter` is
+    about the class means, in multiples of `unit`, which is 0 for a column of zeros.
     It is (1, d, d) when pooled, (K, d, d) for each class, and (K, d) when diagonal.
     """
 
@@ -85,7 +87,8 @@ class Sums(NamedTuple):
 def class_sums(rows: AbstractRows, num_classes: int, scatter: Scatter = "pooled") -> Sums:
     """The sums of rows with integer labels. One class stands for no labels at all."""
     _require_room(rows.width, num_classes, scatter)
-    return rows.reduce(_ClassSums(num_classes, scatter), merge, coarse=scatter == "per_class")
+    least = COARSE_ROWS * (scatter == "per_class")
+    return rows.reduce(_ClassSums(num_classes, scatter), merge, least=least)
 
 
 def target_sums(rows: AbstractRows, targets: Partial, scatter: Scatter = "pooled") -> Sums:
@@ -194,11 +197,28 @@ class _ClassSums:
             scatter = gram(z)[None]
         elif self.scatter == "per_class":
             scatter = class_grams(z, y, classes)
-        elif classes > _MANY_CLASSES:
-            scatter = jax.ops.segment_sum(z * z, y, classes)
         else:
-            scatter = (y == jnp.arange(classes)[:, None]).astype(z.dtype) @ (z * z)
-        return Sums(counts, anchor, residual, unit, scatter), z
+            scatter = _class_totals(z * z, y, np.ones((), z.dtype), classes)
+        sums = Sums(counts, anchor, residual, unit, scatter)
+        if self.scatter != "diagonal" and classes > 1 and x.shape[1] > _MANY_FEATURES:
+            sums = _recentred(sums, _class_totals(z, y, root(weight), classes))
+        return sums, z
+
+
+def _class_totals(z: Array, y: Int[Array, " rows"], weight: Any, classes: int) -> Array:
+    if classes > _MANY_CLASSES:
+        return jax.ops.segment_sum(z * jnp.reshape(weight, (-1, 1)), y, classes)
+    return jnp.where(y == jnp.arange(classes)[:, None], weight, 0) @ z
+
+
+def _recentred(sums: Sums, left: Float[Array, "classes features"]) -> Sums:
+    """Anchor the means at themselves, and add what rounding `left` in the centred rows' totals."""
+    anchor, residual = lax.stop_gradient((sums.anchor, sums.residual))
+    mean = anchor + residual
+    # Knuth's two-sum: the exact error of that addition.
+    lost = (anchor - (mean - (mean - anchor))) + (residual - (mean - anchor))
+    lost += lax.stop_gradient(left / positive_or_one(sums.counts)[:, None] * sums.unit)
+    return sums._replace(anchor=mean, residual=(sums.residual - residual) + lost)
 
 
 def class_grams(

@@ -9,6 +9,9 @@ from .tracing import epsilon
 
 Matrix = Float[Array, "features features"]
 
+# In machine epsilons: the share of a direction's variance up to which noise is harmless.
+NOISE_SHARE = 1000
+
 
 def null_projector(factor: Matrix, ridge: Matrix, noise: Float[Array, " features"]) -> Matrix:
     """The orthogonal projector on the directions whose spread is less than rounding `noise`.
@@ -19,7 +22,7 @@ def null_projector(factor: Matrix, ridge: Matrix, noise: Float[Array, " features
     size = len(factor)
     excess = factor @ (ridge + 2 * diagonal_matrix(noise)) @ factor.T - jnp.eye(size)
     values, vectors = singly(jnp.linalg.eigh)(excess)
-    null = (values > 1000 * epsilon())[::-1]
+    null = (values > NOISE_SHARE * epsilon())[::-1]
     basis = singly(jnp.linalg.qr)(jnp.where(null, factor.T @ vectors[:, ::-1], 0))[0]
     basis = jnp.where(null, basis, 0)
     return basis @ basis.T

@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Float
 
 from . import cholesky
 from .cholesky import diagonal, inflation
 from .covariance import Covariance, Matrices, Matrix
 from .lapack import singly
-from .moments import Sums, class_grams, gram, own
-from .rows import AbstractRows, Block
+from .moments import Sums, class_grams, combine, gram, own, project
+from .rows import COARSE_ROWS, AbstractRows, Block
 from .tracing import compiled, root
 
 _MAX_PASSES = 3
@@ -36,11 +36,52 @@ def refine(
             measured = rows.sum(_measure, frame, covariance.mix, state.factor)
         else:
             common = _common_factor(covariance)
-            parts = rows.sum(_measure_classes, frame, common, state.factor, coarse=True)
+            parts = rows.sum(_measure_classes, frame, common, state.factor, least=COARSE_ROWS)
             measured = _mixed(*parts, covariance.mix, common, state.factor)
         return _correct(state, covariance, measured)
 
     return rows.loop(lambda state: state.more, once_more, state).factor
+
+
+def polish(
+    rows: AbstractRows,
+    sums: Sums,
+    scale: Array,
+    covariance: Covariance,
+    factor: Matrices,
+    right: Float[Array, "count features"],
+) -> Matrices:
+    """Correct one group's factor along the `right` sides only, in a pass of thin products.
+
+    The errors that are left reach the solutions for those sides only when squared.
+    """
+    basis, probes = _probes(factor, right)
+    frame = (sums.anchor, sums.residual, scale)
+    measured = rows.sum(_measure_along, frame, covariance.mix, probes)
+    return _correct_along(factor, covariance, basis, probes, measured)
+
+
+@compiled
+def _probes(factor: Matrices, right: Array) -> tuple[Array, Array]:
+    """An orthonormal basis of the whitened `right` sides, and the weights that project on it."""
+    basis = singly(jnp.linalg.qr)(factor[0] @ right.T)[0].T
+    return basis, basis @ factor[0]
+
+
+def _measure_along(block: Block, frame: tuple, mix: Array, probes: Array) -> Array:
+    residuals, y = _residuals(block, *frame)
+    return combine(project(probes, residuals) * mix[0][y], residuals)
+
+
+@compiled
+def _correct_along(
+    factor: Matrices, covariance: Covariance, basis: Array, probes: Array, measured: Array
+) -> Matrices:
+    measured += (probes @ covariance.means.T) @ covariance.means
+    error = (measured + probes @ (covariance.ridge[0] + covariance.null)) @ factor[0].T - basis
+    # The least symmetric change to the identity that has this product with the basis.
+    half = basis.T @ (error - (error @ basis.T) @ basis / 2)
+    return cholesky.inverse_factor(jnp.eye(len(half), dtype=half.dtype) + half + half.T) @ factor
 
 
 def begin(covariance: Covariance) -> tuple[Covariance, Refinement]:

@@ -20,6 +20,8 @@ from jaxtyping import Array, ArrayLike, Bool
 
 T = TypeVar("T")
 
+COARSE_ROWS = 4096
+
 
 class Block(NamedTuple):
     """Some rows. A row of weight 0 is padding or deleted; a NaN weight marks a bad row.
@@ -96,11 +98,11 @@ class AbstractRows(abc.ABC):
         function: Callable[..., T],
         merge: Callable[[T, T], T],
         *args: Any,
-        coarse: bool = False,
+        least: int = 0,
     ) -> T:
         """Merge `function(block, *args)` over all blocks. Zeros must be `merge`'s identity.
 
-        `coarse` asks for blocks of thousands of rows, for work with a high cost for each block.
+        Work with a high cost for each block can ask for blocks of at `least` so many rows.
         """
 
     @abc.abstractmethod
@@ -123,9 +125,9 @@ class AbstractRows(abc.ABC):
     def loop(self, more: Callable[[T], Bool[Array, ""]], body: Callable[[T], T], state: T) -> T:
         """Apply `body` while `more(state)`, which should only read a flag of the state."""
 
-    def sum(self, function: Callable[..., T], *args: Any, coarse: bool = False) -> T:
+    def sum(self, function: Callable[..., T], *args: Any, least: int = 0) -> T:
         """Add `function(block, *args)` over all blocks."""
-        return self.reduce(function, add, *args, coarse=coarse)
+        return self.reduce(function, add, *args, least=least)
 
     def fused(self, function: Callable[..., T], *args: Any) -> T:
         """`function(rows, *args)`, as one program if the rows are so few that dispatch dominates.

@@ -117,10 +117,10 @@ class ShardedRows(DeviceRows):
         function: Callable[..., T],
         merge: Callable[[T, T], T],
         *args: Any,
-        coarse: bool = False,
+        least: int = 0,
     ) -> T:
         def work(rows: DeviceRows, axes: tuple[str, ...], function: Any, *args: Any) -> T:
-            part = rows.reduce(function, merge, *args, coarse=coarse)
+            part = rows.reduce(function, merge, *args, least=least)
             return lax.psum(part, axes) if merge is add else _merge_across(part, merge, axes)
 
         return self._on_shards(work, (as_pytree(function), *args), per_row=False)

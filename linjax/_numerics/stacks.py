@@ -8,9 +8,8 @@ import jax
 import numpy as np
 from jax import lax
 
-from .device import COARSE_ROWS
 from .host import HostRows
-from .rows import AbstractRows
+from .rows import COARSE_ROWS, AbstractRows
 from .tracing import Boxed
 
 T = TypeVar("T")

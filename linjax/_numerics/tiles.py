@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array
 
 from .chunks import Chunk
-from .device import COARSE_ROWS, masked, merge_range, visit, window
+from .device import masked, merge_range, visit, window
 from .rows import Block, Stage, add, as_pytree, run_stages, tile_rows
 
 T = TypeVar("T")
@@ -38,12 +38,10 @@ class Tiles:
         """The rows that count, of a chunk that is not traced."""
         return slice(*np.asarray(self.chunk.bounds)[1:].tolist())
 
-    def _length(self, coarse: bool) -> int:
-        if coarse:
-            return min(max(COARSE_ROWS, tile_rows(self.width)), self.capacity)
+    def _length(self, least: int) -> int:
         # Much of a small chunk may be padding, which is worth skipping if the rows are long.
         most = self.capacity // 8 if self.width > 128 and self.capacity <= 2048 else self.capacity
-        return min(tile_rows(self.width), max(most, 64), self.capacity)
+        return min(max(min(tile_rows(self.width), max(most, 64)), least), self.capacity)
 
     def _tile(self, i: Any, length: int) -> Block:
         (skip, start, stop), columns = self.chunk.bounds, math.prod(self.shape)
@@ -60,9 +58,9 @@ class Tiles:
         return lax.div(start, np.int32(length)), lax.div(stop + (length - 1), np.int32(length))
 
     def reduce(
-        self, function: Callable[..., T], args: Any, *, merge: Callable[[T, T], T], coarse: bool
+        self, function: Callable[..., T], args: Any, *, merge: Callable[[T, T], T], least: int
     ) -> T:
-        length = self._length(coarse)
+        length = self._length(least)
 
         def part(i: Any) -> T:
             return visit(function, self.stages, self._tile(i, length), args)
@@ -73,7 +71,7 @@ class Tiles:
 
     def map(self, function: Callable[..., Any], args: Any) -> Any:
         """A value for each row that there is room for, live or not."""
-        length = self._length(False)
+        length = self._length(0)
 
         def part(i: Any) -> Any:
             return visit(function, self.stages, self._tile(i, length), args)
@@ -98,8 +96,8 @@ class Tiles:
 
         return lax.fori_loop(*self._in_use(length), advance, state)
 
-    def sum(self, function: Callable[..., T], *args: Any, coarse: bool = False) -> T:
-        return self.reduce(as_pytree(function), args, merge=add, coarse=coarse)
+    def sum(self, function: Callable[..., T], *args: Any, least: int = 0) -> T:
+        return self.reduce(as_pytree(function), args, merge=add, least=least)
 
     loop = staticmethod(lax.while_loop)
 

@@ -1,10 +1,12 @@
 """Whiten a covariance that is made of moments, at the accuracy that its conditioning needs.
 
 One pass over the data loses about `eps * condition^2`. When that matters, the rows are measured
-again in the whitened coordinates, which leaves `eps * condition`. When the covariance is close to
-singular, the directions without spread are found and removed first.
+again in the whitened coordinates, which leaves `eps * condition`: along a few directions only, if
+that is enough. When the covariance is close to singular, the directions without spread are found
+and removed first.
 """
 
+import functools
 from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
@@ -16,8 +18,8 @@ from . import cholesky, wide
 from .cholesky import diagonal, diagonal_matrix, inflation
 from .covariance import Blend, Covariance, Matrices, Matrix, blended, standard_units
 from .moments import Sums, class_sums
-from .nullspace import lifted, null_projector, shortest
-from .refinement import Refinement, begin, refine
+from .nullspace import NOISE_SHARE, lifted, null_projector, shortest
+from .refinement import Refinement, begin, polish, refine
 from .rows import AbstractRows
 from .tracing import compiled, epsilon, is_eager, root
 
@@ -55,7 +57,9 @@ class _Attempt(NamedTuple):
 
     whitening: Whitening
     noise: Float[Array, " features"]
-    near_singular: Bool[Array, ""]
+    may_be_singular: Bool[Array, ""]
+    nearly: Bool[Array, ""]
+    """Whether it is inaccurate by so little that the square of its error would not matter."""
 
 
 def whiten(rows: AbstractRows | None, sums: Sums, blend: Blend, need: Need) -> Whitening:
@@ -74,7 +78,7 @@ def whiten(rows: AbstractRows | None, sums: Sums, blend: Blend, need: Need) -> W
 def _whiten(
     rows: AbstractRows | None, sums: Sums, blend: Blend, need: Need, *, lift: bool = True
 ) -> Whitening:
-    whitening, noise, near_singular = _first_attempt(
+    whitening, noise, may_be_singular, nearly = _first_attempt(
         sums, blend, need=need, slack=1 if rows is not None else _MOMENTS_SLACK
     )
     if rows is None:
@@ -83,10 +87,16 @@ def _whiten(
     def without_null_space() -> Whitening:
         total = _total_covariance(sums, blend, whitening)
         factor = refine(rows, sums, whitening.scale, *_with_noise(total, noise))
-        return _remove_null_space(whitening, total, noise, factor)
+        removed = functools.partial(_remove_null_space, whitening, total, noise, factor)
+        return rows.when(_is_noisy(factor, noise), removed, whitening)
+
+    def polished() -> Whitening:
+        covariance, right = _system(sums, blend, whitening)
+        factor = polish(rows, sums, whitening.scale, covariance, whitening.factor, right)
+        return whitening._replace(factor=factor, inaccurate=np.False_)
 
     def refined() -> Whitening:
-        full_rank = rows.when(near_singular, without_null_space, whitening)
+        full_rank = rows.when(may_be_singular, without_null_space, whitening)
         factor = refine(rows, sums, whitening.scale, *_restart(sums, blend, full_rank))
         return full_rank._replace(factor=factor, inaccurate=np.False_)
 
@@ -98,6 +108,9 @@ def _whiten(
     # Of few rows the span is known, and is far quicker and surer to find than the null space.
     if lift and rows.is_wide and blend.mix is None and len(sums.counts) > 1:
         whitening = rows.when(_is_plain(blend), in_row_space, whitening)
+    count = len(sums.counts if sums.targets is None else sums.targets.mean)
+    if need == "solution" and not rows.is_wide and rows.width >= max(4 * count, 32):
+        whitening = rows.when(nearly, polished, whitening)
     return rows.when(whitening.inaccurate, refined, whitening)
 
 
@@ -119,14 +132,30 @@ def _first_attempt(sums: Sums, blend: Blend, *, need: Need, slack: int) -> _Atte
     null = diagonal_matrix(constant.astype(scale.dtype))
     matrices = blended(sums, blend, scale, null).matrices()
     factor, variances = cholesky.inverse_factor(matrices), diagonal(matrices)
-    # Written so that a failed factorisation, which is NaN, counts as near singular.
-    near_singular = ~(inflation(factor, noise + epsilon() * variances).max() < 0.01)
-    accurate = ~near_singular & (_excess_error(sums, scale, matrices, factor, need) < slack)
+    error = epsilon() * inflation(factor, variances).max()
+    # A column that depends on those before it shows in its own row of the factor. The tests are
+    # written so that a failed factorisation, which is NaN, fails them.
+    worst = epsilon() * (factor**2 * variances[:, None]).sum(2).max()
+    regular = (worst + inflation(factor, noise).max() < 0.01) & (error < 0.3)
+    excess = _excess_error(sums, scale, matrices, factor, need)
     bad_data = ~jnp.isfinite(variances.sum())  # Reported by the model; more passes won't help.
+    inaccurate = ~((regular & (excess < slack)) | bad_data)
+    # A ridge that is far above the noise leaves no direction to remove.
+    held = jnp.ndim(blend.l2) == 0 and (noise < 100 * epsilon() * blend.l2 / scale / scale).all()
     keep = jnp.eye(len(scale), dtype=scale.dtype) - null
     return _Attempt(
-        Whitening(scale, factor, null, keep, ~(accurate | bad_data)), noise, near_singular
+        Whitening(scale, factor, null, keep, inaccurate),
+        noise,
+        ~(regular | held),
+        inaccurate & regular & (excess * error < 1),
     )
+
+
+def _right_sides(sums: Sums, scale: Array) -> Float[Array, "count features"]:
+    """What a solution applies the inverse covariance to."""
+    if sums.targets is None:
+        return sums.centred()[1] * root(sums.priors)[:, None] / scale
+    return sums.targets.products / sums.total_weight / scale
 
 
 def _excess_error(
@@ -143,11 +172,7 @@ def _excess_error(
     spare = (epsilon() / np.finfo(np.float32).eps) ** 0.5  # float64 has digits to spare.
     if need == "density":
         return inflations.mean(1).max() / 10 * spare
-    if sums.targets is None:
-        right = sums.centred()[1] * root(sums.priors)[:, None]
-    else:
-        right = sums.targets.products / sums.total_weight
-    whitened = (right / scale) @ factor[0].T
+    whitened = _right_sides(sums, scale) @ factor[0].T
     # Scores much larger than 1 saturate, and are then as good as their relative error.
     weights = ((whitened @ factor[0]) ** 2 * variances[0]).sum() / (1 + (whitened**2).sum() / 16)
     largest = jnp.sqrt((matrices[0] ** 2 / variances[0] / variances[0][:, None]).sum())
@@ -156,6 +181,17 @@ def _excess_error(
     # A second pass leaves about `eps * (40 + condition)`. Among few features the error can be three
     # times its estimate; among many it averages out.
     return error / (40 + condition) * spare * min(3.3, 33 / len(scale) ** 0.5)
+
+
+@compiled
+def _system(sums: Sums, blend: Blend, whitening: Whitening) -> tuple[Covariance, Array]:
+    scale = whitening.scale
+    return blended(sums, blend, scale, whitening.null), _right_sides(sums, scale)
+
+
+@compiled
+def _is_noisy(factor: Matrices, noise: Array) -> Bool[Array, ""]:
+    return ~(inflation(factor[0], noise) < NOISE_SHARE * epsilon())
 
 
 @compiled

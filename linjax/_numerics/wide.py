@@ -4,13 +4,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
 from . import lapack
 from .cholesky import diagonal, diagonal_matrix, inflation, inverse_factor
-from .moments import combine
+from .moments import combine, gram
 from .rows import AbstractRows, Block
 from .tracing import compiled, epsilon, is_eager, positive_or_one, precise, root
 
@@ -87,14 +88,24 @@ def ridge(
 
 @compiled
 def _by_kernel(rows: Centred, targets: Array, l2: Array) -> tuple[_Dual, Array]:
-    kernel = rows.design @ rows.design.T
+    kernel = gram(rows.design.T)
     typical = diagonal(kernel).max() + l2
     kernel += typical * jnp.outer(rows.roots, rows.roots)
     kernel += diagonal_matrix(jnp.where(rows.roots == 0, typical, l2))
     factor = inverse_factor(kernel)
-    inverse = factor.T @ factor
-    reliable = inflation(factor, diagonal(kernel)) < 30 * len(kernel)
-    return _Dual((targets @ inverse) @ rows.design, inverse, typical), ~reliable
+    inverse, inflated = gram(factor), inflation(factor, diagonal(kernel))
+    reliable = inflated * np.finfo(np.float32).eps < 0.01 + 1e-4 * len(kernel)
+    corrections = jnp.where(reliable & (inflated > 2 * len(kernel)), 2, 0)
+
+    def correct(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Solve again for the residual, which the rows give more accurately than the kernel."""
+        a, weights = state
+        step = (targets - weights @ rows.design.T - l2 * a) @ inverse
+        return a + step, weights + step @ rows.design
+
+    a = targets @ inverse
+    weights = lax.fori_loop(0, corrections, correct, (a, a @ rows.design))[1]
+    return _Dual(weights, inverse, typical), ~reliable
 
 
 @compiled

@@ -1,12 +1,14 @@
 """The Hessian, or as much of it as the plan asks for, in a frame's coordinates."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from ..cholesky import diagonal, diagonal_matrix, inverse_factor
 from ..moments import gram
-from ..rows import Block
+from ..rows import COARSE_ROWS, AbstractRows, Block
 from ..tracing import epsilon, positive_or_one
 from .plan import Plan
 from .problem import AbstractFamily, Frame, Linear, Point, Problem, scores_of
@@ -18,6 +20,17 @@ Hessian = Float[Array, "..."]
 _PRUDENCE = 0.005
 
 
+def sampled(
+    rows: AbstractRows, family: AbstractFamily, plan: Plan, frame: Frame, at: Linear
+) -> Hessian | None:
+    """The Hessian of the summed loss, if the plan has one that needs the rows."""
+    if plan.kind == "diagonal":
+        return None
+    # A block should give enough draws to be worth a matrix of its own.
+    least = COARSE_ROWS if rows.width <= 128 else min(512 * plan.stride, 4 * COARSE_ROWS)
+    return rows.sum(measure, family, plan, frame, at, least=least)
+
+
 def measure(block: Block, family: AbstractFamily, plan: Plan, frame: Frame, at: Linear) -> Hessian:
     """One block's part of the Hessian of the summed loss."""
     centred, scores = scores_of(block, frame.center, at)
@@ -26,23 +39,27 @@ def measure(block: Block, family: AbstractFamily, plan: Plan, frame: Frame, at: 
     # A row far from the centre counts for more, and may be all that some direction has.
     reach = centred.shape[1] / 2 + ((centred * (1 / frame.scale)) ** 2).sum(1)
 
-    def drawn(importance: Array) -> tuple[Array, Array | slice, Array]:
+    def drawn(importance: Array, stride: int) -> tuple[Array, Array | slice, Array]:
         """Rows in the frame with a column of ones, their places, and how many each stands for."""
-        index, multiple = _draw(importance * reach, plan.stride)
-        z = frame.vectors(
-            centred if isinstance(index, slice) else centred.at[index].get(mode="promise_in_bounds")
-        )
+        index, multiple = _draw(importance * reach, stride)
+        z = frame.vectors(_take(centred, index))
         return jnp.concatenate([z, jnp.ones_like(z[:, :1])], 1), index, multiple
 
-    def one_output(variance: Array) -> Array:
-        z, index, multiple = drawn(variance)
-        return gram(z * jnp.sqrt(variance[index] * multiple)[:, None])
-
     if len(scores) == 1:
-        return one_output(variance[0])[None]
+        z, index, multiple = drawn(variance[0], plan.stride)
+        return gram(z * jnp.sqrt(variance[0, index] * multiple)[:, None])[None]
     if plan.kind == "blocks" or coupling is None:
-        return lax.map(one_output, variance)
-    z, index, multiple = drawn(variance.sum(0))
+        # The frame's product is the dearest part, so the outputs draw their rows from one pool.
+        shares = variance / positive_or_one(variance @ reach)[:, None]
+        z, index, multiple = drawn(shares.sum(0), plan.pool_stride(len(scores)))
+
+        def one_output(weight: Array) -> Array:
+            stride = plan.stride // plan.pool_stride(len(scores))
+            own, again = _draw(weight * reach[index], stride)
+            return gram(_take(z, own) * jnp.sqrt(weight[own] * again)[:, None])
+
+        return lax.map(one_output, variance[:, index] * multiple)
+    z, index, multiple = drawn(variance.sum(0), plan.stride)
     outputs, size = len(scores), z.shape[1]
 
     def spread(factors: Array) -> Array:
@@ -56,6 +73,10 @@ def measure(block: Block, family: AbstractFamily, plan: Plan, frame: Frame, at: 
     return jnp.where(same, within, -across.reshape(outputs, size, outputs, size)).reshape(
         1, *across.shape
     )
+
+
+def _take(rows: Array, index: Array | slice) -> Array:
+    return rows if isinstance(index, slice) else rows.at[index].get(mode="promise_in_bounds")
 
 
 def _draw(importance: Float[Array, " rows"], stride: int) -> tuple[Array | slice, Array]:
@@ -87,6 +108,8 @@ def assemble(
     stiffness = _with_bias(problem.frame.stiffness, 0)
     absent = ~problem.present
     if measured is None:
+        if covariance.ndim == 2:
+            covariance, stiffness = diagonal(covariance), diagonal(stiffness)
         return (mean + damping + absent)[:, None] * covariance + stiffness
     average = (_PRUDENCE * mean if plan.stride > 1 else 0) + damping + absent
     blocks = average[:, None, None] * covariance + stiffness
@@ -141,6 +164,13 @@ def times(
     return product.reshape(points.shape)
 
 
-def solve(root: Hessian, points: Point) -> Point:
+def solve(root: Hessian, points: Point, *, is_diagonal: Any = False) -> Point:
     """The product of the inverse Hessian, given by its `inverse_root`."""
-    return times(root, times(root, points), transposed=True)
+
+    def by_blocks() -> Point:
+        return times(root, times(root, points), transposed=True)
+
+    if is_diagonal is False or root.ndim == 2:
+        return by_blocks()
+    shape = points.shape[-2:]
+    return lax.cond(is_diagonal, lambda: points * diagonal(root).reshape(shape) ** 2, by_blocks)

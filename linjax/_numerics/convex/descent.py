@@ -1,10 +1,12 @@
 """The iteration: one pass at a trial point, then a step that needs no data."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from ..cholesky import diagonal_matrix
 from ..penalty import penalty
 from ..rows import AbstractRows, Block
 from ..tracing import compiled, epsilon, positive_or_one, select
@@ -61,7 +63,9 @@ class History(NamedTuple):
     memory: Memory
     loss: Scalar
     steps: Int[Array, ""]
-    """The position's, when the Hessian was last measured."""
+    """The position's, when the Hessian was last measured. The loss is infinite before that."""
+    level: Scalar
+    """The mean logarithm of the decrements since then, each weighted by its age."""
 
 
 class State(NamedTuple):
@@ -88,11 +92,26 @@ def begin(problem: Problem, plan: Plan, fallback: Point, loss: Scalar, start: Po
         doubtful=jnp.array(False),
         more=jnp.isfinite(loss),
     )
-    history = None if plan.exact else History(Memory.empty(start), loss, jnp.int32(0))
+    history = None
+    if not plan.exact:
+        history = History(Memory.empty(start), zero + jnp.inf, jnp.int32(0), zero)
     shapes = {"coupled": (1, start.size, start.size), "blocks": (outputs, size, size)}
     return State(
         position, search, history, jnp.zeros(shapes.get(plan.kind, start.shape), start.dtype)
     )
+
+
+def solved(state: State, minimum: Point, problem: Problem) -> State:
+    """The end of a descent from its `begin`, if the Hessian is the identity and `minimum` known."""
+    direction, true = minimum - state.position.point, jnp.array(True)
+    search = state.search._replace(
+        direction=direction,
+        trial=problem.frame.weights(minimum),
+        decrement=(direction**2).sum(),
+        converged=true,
+        more=~true,
+    )
+    return state._replace(search=search, hessian=jnp.ones_like(state.hessian))
 
 
 def descend(
@@ -113,20 +132,21 @@ def descend(
     def quasi_newton(state: State) -> State:
         position, search, history, hessian = state
         value = rows.sum(evaluate, family, frame.center, search.trial)
-        position, length, history, stale = _remember(
-            plan, problem, position, search, history, value
+        position, length, history, first, stale = _remember(
+            plan, problem, limits, position, search, history, value
         )
 
         def remeasured() -> Hessian:
-            measured = None
-            if plan.kind != "diagonal":
-                measured = rows.sum(
-                    curvature.measure, family, plan, frame, search.trial, coarse=True
-                )
+            measured = curvature.sampled(rows, family, plan, frame, search.trial)
             return _hessian(family, plan, problem, position, measured)
 
+        def guessed() -> Hessian:
+            return _hessian(family, plan, problem, position, None)
+
+        if plan.cost is not None and plan.kind != "diagonal":
+            hessian = rows.when(first, guessed, hessian)
         hessian = rows.when(stale, remeasured, hessian)
-        search = _propose(plan, problem, limits, position, search, length, hessian, history.memory)
+        search = _propose(plan, problem, limits, position, search, length, hessian, history)
         return State(position, search, history, hessian)
 
     return rows.loop(lambda state: state.search.more, newton if plan.exact else quasi_newton, state)
@@ -209,30 +229,50 @@ def _judge(
     return select(good, trial, position), jnp.where(good, jnp.nan, shorter), trial
 
 
+def _is_slow(
+    plan: Plan, limits: Limits, at: Position, decrement: Scalar, history: History
+) -> Array:
+    """Whether, at the recent pace, the steps to come would cost more than a better Hessian."""
+    assert plan.cost is not None
+    age, level = at.steps - history.steps, jnp.log(decrement)
+    pace = (history.level - level) / (age / 3)
+    to_gain = level - jnp.log(jnp.maximum(limits.tol, epsilon() ** 2) * at.loss)
+    return (age >= 3 + plan.cost / (16 if plan.scouting else 4)) & (
+        to_gain > pace * (plan.cost + 8)
+    )
+
+
 @compiled
 def _remember(
     plan: Plan,
     problem: Problem,
+    limits: Limits,
     position: Position,
     search: Search,
     history: Any,
     value: Evaluation,
-) -> tuple[Position, Scalar, History, Bool[Array, ""]]:
-    """Judge the trial, learn from it, and say whether the Hessian should be measured again."""
+) -> tuple[Position, Scalar, History, Bool[Array, ""], Bool[Array, ""]]:
+    """Judge the trial, learn from it, and say if it is the first and if the Hessian is stale."""
     new, length, trial = _judge(problem, position, search, value)
-    age, gain = new.steps - history.steps, history.loss / new.loss - 1
-    stale = (
-        ((age >= plan.cost / 2) & (gain > 0.03))
-        | ((age >= 2 * plan.cost + 2) & (gain > 0.001))
-        | (age >= 4 * plan.cost + 30)
-    )
-    stale = jnp.isnan(length) & (stale | (new.steps == 0))
+    age, gain, moved = new.steps - history.steps, history.loss / new.loss - 1, jnp.isnan(length)
+    first = moved & (new.steps == 0)
+    if plan.cost is None or plan.kind == "diagonal":
+        stale = first | (gain > 0.03) | ((age >= 6) & (gain > 0.001)) | (age >= 38)
+    else:
+        slow = _is_slow(plan, limits, new, search.decrement, history)
+        stale = (slow & (gain > 0.001)) | (age >= 4 * plan.cost + 30)
+    stale &= moved
     # The diagonal is too crude to start afresh from.
     forget = (position.steps < 0) | (stale & (plan.kind != "diagonal"))
     memory = history.memory.after(
         trial.point - position.point, trial.gradient - position.gradient, forget
     )
-    return new, length, History(memory, *select(stale, (new.loss, new.steps), history[1:])), stale
+    # A scout's pace is judged over its whole run.
+    since = (new.loss, jnp.where(plan.scouting, 0, new.steps))
+    change = (jnp.log(search.decrement) - history.level) * 2 / (age + 1)
+    level = history.level + jnp.where(moved & (search.decrement > 0), change, 0)
+    history = History(memory, *select(stale, since, history[1:3]), level)
+    return new, length, history, first, stale
 
 
 @compiled
@@ -250,7 +290,10 @@ def _hessian(
     reach = jnp.maximum(family.damping * jnp.sqrt((position.point[:, :-1] ** 2).sum(1).max()), 1)
     damping = family.damping * jnp.sqrt((gradient**2).sum(1)) / reach
     hessian = curvature.assemble(problem, plan, measured, position.curvature, damping)
-    return curvature.inverse_root(hessian) if problem.l1 is None else hessian
+    hessian = curvature.inverse_root(hessian) if problem.l1 is None else hessian
+    if measured is None and plan.kind != "diagonal":
+        return diagonal_matrix(hessian.reshape(1, -1) if plan.kind == "coupled" else hessian)
+    return hessian
 
 
 def flatness(limits: Limits, position: Position) -> Scalar:
@@ -274,12 +317,15 @@ def _propose(
     search: Search,
     length: Scalar,
     hessian: Hessian,
-    memory: Memory | None,
+    history: History | None,
 ) -> Search:
     """After a move, a new line and the test of optimality; otherwise a shorter step on the old."""
     point, gradient, moved = position.point, position.gradient, jnp.isnan(length)
+    memory = None if history is None else history.memory
+    guessed = history is not None and plan.cost is not None and history.loss == jnp.inf
     if problem.l1 is None:
-        direction = directions.newton(problem, hessian, memory, gradient)
+        solve = functools.partial(curvature.solve, hessian, is_diagonal=guessed)
+        direction = directions.newton(problem, solve, memory, gradient)
     else:
         direction = problem.free(directions.proximal(problem, hessian, memory, point, gradient))
     gains = -_slope(problem, point, gradient, direction).sum(1)
@@ -291,9 +337,9 @@ def _propose(
     balanced = jnp.nan_to_num(balanced * mean / problem.present.sum())
     # The last step is taken too. If the Hessian is close to the true one, little is left after it.
     if plan.kind == "coupled":
-        balanced *= jnp.clip(
-            gains.sum() / positive_or_one(search.decrement), 1e-4 if plan.exact else 0.01, 1
-        ) ** (search.decrement > 0)
+        trusted = (search.decrement > 0) & jnp.logical_not(guessed)
+        pace = gains.sum() / positive_or_one(search.decrement)
+        balanced *= jnp.clip(pace, 1e-4 if plan.exact else 0.01, 1) ** trusted
     matrix = problem.frame.matrix
     amplification = point.shape[1] if matrix is None else (matrix**2).sum()
     noise = (
@@ -306,6 +352,12 @@ def _propose(
         ~moved & (position.steps >= 0) & (length < 1e-8 + 0.01 * (search.decrement < 100 * enough))
     )
     converged = jnp.where(moved, balanced <= enough, stuck & (search.decrement < 100 * enough))
+    if plan.scouting and history is not None:
+        # It may have missed a direction of little curvature, but none has less than the penalty.
+        bound = (gradient[:, :-1] ** 2 / problem.frame.stiffness).sum()
+        converged &= bound <= 10 * limits.tol * position.loss
+        stuck |= ~converged & _is_slow(plan, limits, position, search.decrement, history)
+        stuck |= ~converged & (gains.sum() < noise / 1000)
     paused = moved & ~converged & _is_flat(limits, position, direction, gains.sum())
     converged |= paused
     more = ~converged & ~stuck & (position.steps < limits.max_steps) & jnp.isfinite(position.loss)

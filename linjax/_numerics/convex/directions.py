@@ -43,20 +43,22 @@ class Memory(NamedTuple):
         return Memory(pushed(self.steps, step), pushed(self.changes, change))
 
 
-def newton(problem: Problem, root: Hessian, memory: Memory | None, gradient: Point) -> Point:
-    """`-H^-1 gradient`, with the BFGS updates of `H` in their compact form."""
+def newton(
+    problem: Problem, solve: Callable[[Array], Array], memory: Memory | None, gradient: Point
+) -> Point:
+    """`-H^-1 gradient`, for the `H` that `solve` inverts and its BFGS updates in compact form."""
     if memory is None:
-        return -problem.free(curvature.solve(root, gradient))
+        return -problem.free(solve(gradient))
     steps, changes = memory
     triangle = jnp.triu(steps @ changes.T, 1) + jnp.eye(len(steps), dtype=steps.dtype)
 
     def solved(right: Array, transposed: bool) -> Array:
-        solve = singly(lax.linalg.triangular_solve, left_side=True, transpose_a=transposed)
-        return solve(triangle, right)
+        options = {"left_side": True, "transpose_a": transposed}
+        return singly(lax.linalg.triangular_solve, **options)(triangle, right)
 
     along = solved(steps @ gradient.ravel(), False)
     pair = jnp.stack([gradient.ravel() - along @ changes, changes[-1]])
-    rest, newest = curvature.solve(root, pair.reshape(2, *gradient.shape))
+    rest, newest = solve(pair.reshape(2, *gradient.shape))
     # Scale the plan's Hessian to agree with the newest pair.
     rest = problem.free(rest).ravel() / positive_or_one(jnp.vdot(newest, changes[-1]))
     return -(rest + solved(along - changes @ rest, True) @ steps).reshape(gradient.shape)

@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from ..rows import AbstractRows, Block
-from ..tracing import epsilon, jvp_of_perturbed, positive_or_one, precise
+from ..tracing import epsilon, jvp_of_perturbed, positive_or_one, precise, select
 from . import curvature
 from .curvature import Hessian
 from .problem import AbstractFamily, Linear, Point, Problem, evaluate
@@ -23,20 +23,72 @@ _MAX_ITERATIONS = 1000
 
 
 class Optimum(NamedTuple):
-    """A fit, and what its derivative can reuse. None of it is differentiated."""
+    """A fit. None of it is differentiated."""
 
     at: Linear
     center: Float[Array, " features"]
+    unbounded: Bool[Array, ""]
+
+
+class Inverse(NamedTuple):
+    """A fit's inverse Hessian, whose range is just the directions that the optimum can move in.
+
+    Conjugate gradients never leave that range. So null directions, absent classes and weights that
+    `l1` holds at zero need no further care.
+    """
+
     problem: Problem
     hessian: Hessian
-    basis: Float[Array, "rank features"] | None
+    basis: Float[Array, "rank features"] | None = None
     """For a fit in the span of few rows, whose `problem` is in these coordinates."""
-    unbounded: Bool[Array, ""]
+
+    def at(self, optimum: Linear) -> Callable[[Linear], Linear]:
+        """The product with it."""
+        problem, root, basis = self
+        active = True
+        if problem.l1 is not None:
+            active = jnp.pad(optimum.weight != 0, ((0, 0), (0, 1)), constant_values=True)
+            root = curvature.inverse_root(curvature.restricted(root, active))
+
+        def free(point: Point) -> Point:
+            return problem.free(point) * active
+
+        def precondition(residual: Linear) -> Linear:
+            reduced = (
+                residual if basis is None else residual._replace(weight=residual.weight @ basis.T)
+            )
+            solved = problem.frame.weights(
+                free(curvature.solve(root, free(problem.frame.gradient(reduced))))
+            )
+            if basis is None:
+                return solved
+            # Outside the span of the rows there is only the penalty.
+            outside = free(residual.weight - reduced.weight @ basis)
+            outside = free(outside - (outside @ basis.T) @ basis)  # Again, for what rounding left.
+            inverse = jnp.where(problem.l2 > 0, 1 / positive_or_one(problem.l2), 0)
+            return solved._replace(weight=solved.weight @ basis + inverse * outside)
+
+        return precondition
+
+
+class Either(NamedTuple):
+    """The inverse Hessian of whichever of two descents ended the fit."""
+
+    is_first: Bool[Array, ""]
+    first: Inverse
+    second: Inverse
+
+    def at(self, optimum: Linear) -> Callable[[Linear], Linear]:
+        first, second = self.first.at(optimum), self.second.at(optimum)
+        return lambda residual: select(self.is_first, first(residual), second(residual))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def differentiable(
-    family: AbstractFamily, optimum: Optimum, inputs: tuple[AbstractRows, Any, Any]
+    family: AbstractFamily,
+    optimum: Optimum,
+    inverse: Inverse | Either,
+    inputs: tuple[AbstractRows, Any, Any],
 ) -> Linear:
     """`optimum.at`, as a function of the rows, `l2` and `l1`."""
     return optimum.at
@@ -47,9 +99,9 @@ def differentiable(
 def _differentiable_jvp(
     family: AbstractFamily, primals: Any, tangents: Any
 ) -> tuple[Linear, Linear]:
-    optimum, inputs = primals
+    optimum, inverse, inputs = primals
     rows, l2, _ = inputs
-    at, center = differentiable(family, optimum, inputs), optimum.center
+    at, center = differentiable(family, optimum, inverse, inputs), optimum.center
 
     def gradient(inputs: tuple[AbstractRows, Any, Any]) -> Linear:
         rows, l2, l1 = inputs
@@ -61,9 +113,9 @@ def _differentiable_jvp(
         return _mean(sums, total, l2 * v.weight)
 
     def solve(times: Callable[[Linear], Linear], right: Linear) -> Linear:
-        return _conjugate_gradients(times, _preconditioner(optimum), right)
+        return _conjugate_gradients(times, inverse.at(optimum.at), right)
 
-    change = jvp_of_perturbed(gradient, inputs, tangents[1])[1]
+    change = jvp_of_perturbed(gradient, inputs, tangents[2])[1]
     # The solve can be transposed only if both parts move, and a penalty alone moves no bias.
     change = change._replace(bias=change.bias + 0 * change.weight[:, 0])
     move = lax.custom_linear_solve(precise(hessian_times), change, precise(solve), symmetric=True)
@@ -86,37 +138,6 @@ def _hessian_times(
 
 def _mean(sums: Linear, total: Array, penalty: Array) -> Linear:
     return Linear(sums.weight / total + penalty, sums.bias / total)
-
-
-def _preconditioner(optimum: Optimum) -> Callable[[Linear], Linear]:
-    """The fit's inverse Hessian, whose range is just the directions that the optimum can move in.
-
-    Conjugate gradients never leave that range. So null directions, absent classes and weights that
-    `l1` holds at zero need no further care.
-    """
-    problem, basis, root = optimum.problem, optimum.basis, optimum.hessian
-    active = True
-    if problem.l1 is not None:
-        active = jnp.pad(optimum.at.weight != 0, ((0, 0), (0, 1)), constant_values=True)
-        root = curvature.inverse_root(curvature.restricted(root, active))
-
-    def free(point: Point) -> Point:
-        return problem.free(point) * active
-
-    def precondition(residual: Linear) -> Linear:
-        reduced = residual if basis is None else residual._replace(weight=residual.weight @ basis.T)
-        solved = problem.frame.weights(
-            free(curvature.solve(root, free(problem.frame.gradient(reduced))))
-        )
-        if basis is None:
-            return solved
-        # Outside the span of the rows there is only the penalty.
-        outside = free(residual.weight - reduced.weight @ basis)
-        outside = free(outside - (outside @ basis.T) @ basis)  # Again, for what rounding left.
-        inverse = jnp.where(problem.l2 > 0, 1 / positive_or_one(problem.l2), 0)
-        return solved._replace(weight=solved.weight @ basis + inverse * outside)
-
-    return precondition
 
 
 def _conjugate_gradients(

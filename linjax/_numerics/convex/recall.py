@@ -57,10 +57,10 @@ class RecallingRows(HostRows):
         function: Callable[..., T],
         merge: Callable[[T, T], T],
         *args: Any,
-        coarse: bool = False,
+        least: int = 0,
     ) -> T:
         def measured() -> Any:
-            return HostRows.reduce(self, function, merge, *args, coarse=coarse)
+            return HostRows.reduce(self, function, merge, *args, least=least)
 
         if self.batches is not self.origin[0] or self.stages is not self.origin[1]:
             return measured()

@@ -75,9 +75,7 @@ def _examine(
         return far, near, np.False_, near  # pyright: ignore[reportReturnType]
 
     def remeasured() -> Hessian:
-        measured = None
-        if plan.kind != "diagonal":
-            measured = rows.sum(curvature.measure, family, plan, frame, search.trial, coarse=True)
+        measured = curvature.sampled(rows, family, plan, frame, search.trial)
         return _bare_hessian(plan, problem, measured, position.curvature)
 
     def harm() -> Array:
