@@ -78,6 +78,8 @@ def coordinates_of(rows: AbstractRows) -> tuple[Coordinates, Bool[np.ndarray, " 
     if null.any():
         values, axes = np.linalg.eigh(factor @ null @ factor.T)
         matrix = axes[:, values < 0.5].T @ matrix
+    elif (factor**2).sum() < 2.5 * len(factor):  # Near enough to white: the passes save a product.
+        matrix = np.eye(len(factor))
     # A coefficient is identified if no null direction moves it by more than the direction's error.
     offsets, moved = center / scale, np.linalg.norm(null, axis=0)
     rounding = 4 * epsilon() * np.linalg.norm(np.maximum(np.abs(offsets), 1) * moved)
@@ -118,6 +120,8 @@ def total(
     frame: Coordinates,
 ) -> Any:
     """The sum of `function(block, family, at, frame)`, from float64 and to float64."""
+    if np.array_equal(frame.matrix, np.eye(len(frame.scale))):
+        frame = frame._replace(matrix=None)
     given = jax.tree.map(lambda leaf: leaf.astype(float_dtype()), (at, frame))
     return in_float64(run(_sum, rows, function, family, *given))
 

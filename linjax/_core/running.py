@@ -66,7 +66,10 @@ def explain(schema: Schema, rows: AbstractRows | None) -> None:
 
 def _call(block: Block, method: Callable[..., T], model: Boxed[Any]) -> T:
     x, features = block.x.astype(float_dtype()), model.value._schema.features
-    x = jnp.where(features.contains(x), x, jnp.nan)
+    if features == REALS:  # This makes infinity NaN too, and leaves no mask for a gradient to keep.
+        x += 0 * jax.lax.stop_gradient(x)
+    else:
+        x = jnp.where(features.contains(x), x, jnp.nan)
     return method(model.value, x, *(() if block.offset is None else (block.offset,)))
 
 

@@ -29,6 +29,7 @@ from .._numerics.moments import Scatter, class_sums
 from .._numerics.regrouping import regrouped
 from .._numerics.rows import AbstractRows, Block
 from .._numerics.stacks import each, item, stack, unstack
+from .._numerics.threads import WORKERS, in_threads
 from .._numerics.tracing import Boxed, compiled, epsilon, float_dtype, positive_or_one
 from . import linear
 from .logistic import LogisticRegression
@@ -160,7 +161,11 @@ class AbstractEnsemble(AbstractClassifier):
         tasks = (self.members, self._sides, *stacked)
         if isinstance(rows, HostRows):
             tasks, source = unstack(tasks), roster.source.tolist()
-            results = {index: one(tasks[index]) for index in set(source)}
+            # Many members with few rows each keep the threads busier than one's passes do.
+            many = self._drops_rows and rows.size is not None and len(tasks) >= 4 * WORKERS
+            working = sorted(set(source))
+            done = (in_threads if many else map)(one, [tasks[index] for index in working])
+            results = dict(zip(working, done, strict=True))
             return stack([results[index] for index in source])
         return each(rows, one, item(jax.device_put(Boxed(tasks)).value, roster.source))
 

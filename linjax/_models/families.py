@@ -212,6 +212,11 @@ class Poisson(AbstractGLMFamily):
         return Start(jnp.ones_like(bias)[None], bias[None], loss, guess)
 
 
+def _over_classes(terms: Scores) -> Losses:
+    """A sum as a product, for terms whose plain sum XLA wouldn't vectorise."""
+    return jnp.ones_like(terms[:, 0]) @ terms
+
+
 def _exponentials(scores: Scores) -> tuple[Scores, Scores, Losses, Scores]:
     """Scores less their maximum, their exponentials, their sum less 1, and their sum less each.
 
@@ -219,7 +224,7 @@ def _exponentials(scores: Scores) -> tuple[Scores, Scores, Losses, Scores]:
     """
     shifted = scores - lax.stop_gradient(scores.max(0))
     each, top = jnp.exp(shifted), shifted == 0
-    rest = jnp.where(top, 0, each).sum(0) + (top.sum(0, dtype=scores.dtype) - 1)
+    rest = jnp.where(top, 0, each).sum(0) + (_over_classes(top.astype(each.dtype)) - 1)
     rest = attach(rest, each.sum(0) - 1)
     return shifted, each, rest, rest + attach(jnp.where(top, 0, 1 - each), 1 - each)
 
@@ -234,11 +239,12 @@ class Softmax(AbstractFamily):
     def __call__(self, scores: Scores, block: Block) -> Losses:
         shifted, _, rest, _ = _exponentials(scores)
         t = self.targets(block)
-        own = jnp.ones_like(t[:, 0]) @ (t * shifted)  # As a sum, XLA wouldn't vectorise it.
-        return _mass(t, block) * jnp.log1p(rest) - own
+        return _mass(t, block) * jnp.log1p(rest) - _over_classes(t * shifted)
 
     def slope(self, scores: Scores, block: Block) -> Scores:
         (_, each, rest, others), t = _exponentials(scores), self.targets(block)
+        if block.y.ndim == 1:
+            return jnp.where(t == 1, -others, each) * (1 / (1 + rest))
         return ((_mass(t, block) - t) * each - t * others) * (1 / (1 + rest))
 
     def curvature(self, scores: Scores, block: Block) -> tuple[Scores, Scores]:

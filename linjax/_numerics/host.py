@@ -3,12 +3,9 @@
 A thread for each chunk keeps the cores busier than XLA does when it splits one small product.
 """
 
-import collections
 import dataclasses
 import functools
-import os
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
 import jax
@@ -22,14 +19,13 @@ from .device import DeviceRows
 from .joining import joined
 from .limits import require_room
 from .rows import AbstractRows, Block, Stage, add, as_pytree, bucket
+from .threads import in_threads
 from .tiles import Tiles
 from .tracing import compiled, float_dtype, jitted
 
 T = TypeVar("T")
 
 _SMALL_CHUNK = 2**17
-_WORKERS = min(os.cpu_count() or 1, 8)
-_POOL = ThreadPoolExecutor(_WORKERS, thread_name_prefix="linjax")
 
 
 def _is_small(tiles: Tiles) -> bool:
@@ -37,7 +33,9 @@ def _is_small(tiles: Tiles) -> bool:
 
 
 def _on_chunk(kernel: Callable[..., T], tiles: Tiles, *args: Any, **static: Any) -> T:
-    return jitted(kernel, tuple(static), quickly=_is_small(tiles))(tiles, *args, **static)
+    return jitted(kernel, tuple(static), "some" if _is_small(tiles) else "full")(
+        tiles, *args, **static
+    )
 
 
 @compiled
@@ -68,30 +66,6 @@ def _pairwise(parts: Iterable[T], merge: Callable[[T, T], T]) -> T:
         for _ in range((count & -count).bit_length() - 1):
             stack[-2:] = [merge(*stack[-2:])]
     return functools.reduce(merge, reversed(stack))
-
-
-def _in_threads(function: Callable[[Any], T], items: list[Any]) -> Iterator[T]:
-    """Map in order, with few results waiting. JAX's scoped settings don't follow a thread."""
-    if len(items) <= 1:
-        yield from map(function, items)
-        return
-    x64, device = jax.enable_x64.value, jax.default_device.value
-
-    def task(item: Any) -> T:
-        with jax.enable_x64(x64), jax.default_device(device):
-            return jax.block_until_ready(function(item))
-
-    if len(items) <= _WORKERS:  # Waking a thread takes about as long as a small chunk.
-        others = [_POOL.submit(task, item) for item in items[1:]]
-        yield from [jax.block_until_ready(function(items[0])), *(o.result() for o in others)]
-        return
-    pending: collections.deque[Any] = collections.deque()
-    for item in items:
-        pending.append(_POOL.submit(task, item))
-        if len(pending) > 2 * _WORKERS:
-            yield pending.popleft().result()
-    while pending:
-        yield pending.popleft().result()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,7 +108,7 @@ class HostRows(AbstractRows):
 
     def _each_chunk(self, function: Callable[[Tiles], T]) -> Iterator[T]:
         if self.loaded is not None:
-            yield from _in_threads(function, list(map(self.tiles, self.loaded)))
+            yield from in_threads(function, list(map(self.tiles, self.loaded)))
             return
 
         def load_and_run(span: Span) -> T:
@@ -142,7 +116,7 @@ class HostRows(AbstractRows):
 
         # A loader may reuse its buffer, so one batch is finished before the next is asked for.
         for batch in joined(self.batches) if self.size is None else self.batches:
-            yield from _in_threads(load_and_run, list(chunks.spans(batch)))
+            yield from in_threads(load_and_run, list(chunks.spans(batch)))
 
     def reduce(
         self,
@@ -204,7 +178,7 @@ class HostRows(AbstractRows):
     def retained(self) -> Self:
         if self.loaded is not None or self.size is None or not _in_memory(self.data.x):
             return self
-        loaded = list(_in_threads(chunks.load, list(chunks.spans(self.data, kept=True))))
+        loaded = list(in_threads(chunks.load, list(chunks.spans(self.data, kept=True))))
         if jax.default_backend() != "cpu":
             loaded = jax.device_put(loaded)
         return dataclasses.replace(self, loaded=loaded)

@@ -111,7 +111,7 @@ def _on_device(rows: DeviceRows, step: Callable[[T, Block], T], shuffle: bool) -
 
 
 def _on_host(rows: HostRows, step: Callable[[T, Block], T], shuffle: bool) -> Fold[T]:
-    fold, length = jitted(Tiles.fold, ("step", "length"), quickly=False), _length(rows.width)
+    fold, length = jitted(Tiles.fold, ("step", "length"), "full"), _length(rows.width)
 
     def through(loaded: Iterable[Chunk], state: T) -> T:
         for chunk in loaded:

@@ -1,8 +1,9 @@
 """What lets one piece of code run both from Python and inside a user's transformation."""
 
 import functools
+import math
 from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, Literal, ParamSpec, TypeVar
 
 import equinox as eqx
 import jax
@@ -49,17 +50,20 @@ def precise(function: Callable[P, T]) -> Callable[P, T]:
     return wrapped
 
 
+Effort = Literal["least", "some", "full"]
+
+# Arrays up to this size take less time to compute than to dispatch, however poor the code.
+_TINY = 2**12
+
+
 @functools.cache
-def jitted(
-    function: Callable[..., T], static: tuple[str, ...], *, quickly: bool
-) -> Callable[..., T]:
-    """`function` for a call from Python, compiled `quickly` if it has little work to do."""
-    options: dict[str, Any] = {"xla_backend_optimization_level": 1}
+def jitted(function: Callable[..., T], static: tuple[str, ...], effort: Effort) -> Callable[..., T]:
+    """`function` compiled with some `effort`. Only a call from Python can have less than full."""
+    options: dict[str, Any] = {"xla_backend_optimization_level": int(effort == "some")}
     if jax.__version_info__ < (0, 11):  # These have a code generator that is 3 times as quick.
         options |= {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 2}
-    return jax.jit(
-        precise(function), static_argnames=static, compiler_options=options if quickly else None
-    )
+    chosen = None if effort == "full" else options
+    return jax.jit(precise(function), static_argnames=static, compiler_options=chosen)
 
 
 def compiled(function: Callable[P, T]) -> Callable[P, T]:
@@ -70,9 +74,20 @@ def compiled(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def step(*args: P.args, **kwargs: P.kwargs) -> T:
-        return jitted(function, tuple(kwargs), quickly=is_eager())(*args, **kwargs)
+        effort = _effort(args, kwargs) if is_eager() else "full"
+        return jitted(function, tuple(kwargs), effort)(*args, **kwargs)
 
     return step
+
+
+def _effort(args: Any, static: dict[str, Any]) -> Effort:
+    """A static number may be the size of a result."""
+    if not all(isinstance(value, str) or value in range(64) for value in static.values()):
+        return "some"
+    for leaf in jax.tree.leaves(args):
+        if math.prod(getattr(leaf, "shape", ())) > _TINY:
+            return "some"
+    return "least"
 
 
 @jax.custom_jvp

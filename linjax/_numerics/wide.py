@@ -26,15 +26,17 @@ class Centred(NamedTuple):
     roots: Float[Array, " rows"]
 
 
+@compiled
 def centred(block: Block) -> Centred:
     """Centre on a real row first, so that a constant column becomes exactly zero."""
     share = block.weight / block.weight.sum()
     anchor = lax.stop_gradient(combine(jax.nn.one_hot(share.argmax()[None], len(share)), block.x))
-    shift = combine(share[None], block.x - anchor)
+    shift = (jnp.stack([share, share]) @ (block.x - anchor))[:1]  # One sum alone is slower.
     design = ((block.x - anchor) - shift) * root(share)[:, None]
     return Centred(design, (anchor + shift)[0], root(share))
 
 
+@compiled
 def row_basis(rows: Centred) -> Float[Array, "rows features"]:
     """An orthonormal basis of the rows' span, as rows, with zero rows past its rank.
 
@@ -50,6 +52,28 @@ def row_basis(rows: Centred) -> Float[Array, "rows features"]:
     kept = jnp.cumprod(jnp.abs(jnp.diagonal(r)) > rounding) > 0
     kept &= jnp.arange(len(r)) < (rows.roots > 0).sum() - 1
     return jnp.where(kept[:, None], basis, 0)
+
+
+def any_basis(runner: AbstractRows, rows: Centred) -> Float[Array, "rows features"]:
+    """`row_basis` with its zero rows anywhere, which is far quicker if the rows are independent."""
+    basis, unreliable = _by_cholesky(rows)
+    return runner.when(unreliable, lambda: row_basis(rows), basis)
+
+
+@compiled
+def _by_cholesky(rows: Centred) -> tuple[Array, Array]:
+    # The centred rows have a sum of zero, so one of them is spare.
+    unused = (rows.roots == 0) | (jnp.arange(len(rows.roots)) == rows.roots.argmax())
+
+    def orthonormal(vectors: Array) -> tuple[Array, Array]:
+        kernel = gram(vectors.T) + diagonal_matrix(unused.astype(vectors.dtype))
+        factor = inverse_factor(kernel)
+        return factor @ vectors, inflation(factor, diagonal(kernel))
+
+    rough, inflated = orthonormal(jnp.where(unused[:, None], 0, rows.design))
+    # Under a large offset, what looks like one more direction may be rounding.
+    offsets = (rows.center**2).sum() / (rows.design**2).sum()
+    return orthonormal(rough)[0], ~(inflated * (1 + epsilon() * offsets) < 1e3 + 100 * len(rough))
 
 
 def in_own_span(rows: AbstractRows) -> tuple[AbstractRows, Float[Array, "rows features"]]:

@@ -111,7 +111,10 @@ def _in_span(rows: AbstractRows, task: Task) -> tuple[_End, Inverse]:
     """A smooth problem has its optimum in the span of the rows, which is small if they are few."""
     if not rows.is_wide or task.l1 is not None or _size(rows) * rows.width > MAX_ENTRIES // 4:
         return _follow(_plan(rows, task), rows, task)
-    block, basis, center, start = _in_row_space(rows.whole(), task.start)
+    block = rows.whole()
+    centred = wide.centred(block)
+    basis, center = wide.any_basis(rows, centred), centred.center
+    block, start = _in_row_space(block, task.start, basis, center)
     rows = rows.like(block)
     end, inverse = _follow(_plan(rows, task), rows, task._replace(start=start, known=None))
     optimum = _from_row_space(end.optimum, basis, center)
@@ -141,12 +144,9 @@ def _follow(plan: Plan, rows: AbstractRows, task: Task) -> tuple[_End, Inverse]:
 
 
 @compiled
-def _in_row_space(block: Block, start: Linear) -> tuple[Block, Array, Array, Linear]:
-    centred = wide.centred(block)
-    basis = wide.row_basis(centred)
-    x = jnp.where((block.weight == 0)[:, None], 0, block.x - centred.center) @ basis.T
-    start = Linear(start.weight @ basis.T, start.bias + start.weight @ centred.center)
-    return block._replace(x=x), basis, centred.center, start
+def _in_row_space(block: Block, start: Linear, basis: Array, center: Array) -> tuple[Block, Linear]:
+    x = jnp.where((block.weight == 0)[:, None], 0, block.x - center) @ basis.T
+    return block._replace(x=x), Linear(start.weight @ basis.T, start.bias + start.weight @ center)
 
 
 @compiled
