@@ -115,7 +115,7 @@ def _coded(
 ) -> Scores:
     """The scores, from the held-out residuals of the class indicators `t`."""
     priors = (counts[:, None] - t) / (total - 1)
-    return class_scores(model._coded(t - residuals, priors).T)
+    return class_scores(model._coded(t - residuals, priors)).T
 
 
 @precise
@@ -196,7 +196,7 @@ def _discriminant_update(block: Block, frame: Frame, centroids: Array, counts: A
     )
     member = block.y[:, None] == jnp.arange(len(counts))
     scores = jnp.where(member, own_score, other_scores) + jax.vmap(log_priors)(counts - member)
-    return class_scores(outputs(scores.T).T), unsure[:, 0]
+    return class_scores(outputs(scores.T)).T, unsure[:, 0]
 
 
 # Refits

@@ -1,6 +1,7 @@
 """The abstract models. A concrete one adds parameters, `_scores`, `_loss` and `_solve`."""
 
 import abc
+import types
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -11,7 +12,7 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from .._numerics.moments import Scatter, Sums
+from .._numerics.moments import Scatter, Sums, project
 from .._numerics.rows import AbstractRows
 from .._numerics.tracing import is_eager
 from .faults import row_of
@@ -47,9 +48,13 @@ class AbstractModel(eqx.Module):
     if not TYPE_CHECKING:
 
         def __getattribute__(self, name: str) -> Any:
-            """Equinox makes a pytree of each bound method, which takes longer than a small step."""
-            owner = object if name[0] == "_" else eqx.Module
-            return owner.__getattribute__(self, name)
+            """A public method is a pytree, as Equinox's are, at a fraction of their cost."""
+            value = object.__getattribute__(self, name)
+            if name[0] == "_" or type(value) is not types.MethodType or value.__self__ is not self:
+                return value
+            method = jax.tree_util.Partial(value.__func__, self)
+            method.__name__, method.__doc__ = name, value.__doc__
+            return method
 
     @abc.abstractmethod
     def _loss(self, rows: AbstractRows, **keywords: Any) -> Float[Array, ""]: ...
@@ -191,7 +196,7 @@ class AbstractLinearClassifier(AbstractClassifier):
     bias: eqx.AbstractVar[Float[Array, " outputs"]]
 
     def _scores(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
-        return class_scores(x @ self.weight.T + self.bias)
+        return linear_scores(self.weight, self.bias, x)
 
     def boundary(self, i: int = 1, j: int = 0) -> Hyperplane:
         """The hyperplane where classes `i` and `j` score the same; `i`'s side is positive."""
@@ -200,15 +205,20 @@ class AbstractLinearClassifier(AbstractClassifier):
                 f"A boundary needs two different classes from 0 to {self.num_classes - 1}, not "
                 f"{i} and {j}."
             )
-        weight, bias = class_scores(self.weight.T), class_scores(self.bias)
-        return Hyperplane(weight[:, i] - weight[:, j], bias[i] - bias[j])
+        weight, bias = class_scores(self.weight), class_scores(self.bias)
+        return Hyperplane(weight[i] - weight[j], bias[i] - bias[j])
 
 
-def class_scores(outputs: Float[Array, "*rows outputs"]) -> Float[Array, "*rows classes"]:
+def linear_scores(
+    weight: Float[Array, "outputs features"], bias: Array, x: Float[Array, "rows features"]
+) -> Float[Array, "rows classes"]:
+    """The classes' scores. They are made with the rows on the last axis, which vectorises."""
+    return class_scores(project(weight, x) + bias[:, None]).T
+
+
+def class_scores(outputs: Float[Array, "outputs ..."]) -> Float[Array, "classes ..."]:
     """Put the zero score of class 0 beside a single output."""
-    if outputs.shape[-1] == 1:
-        return jnp.concatenate([jnp.zeros_like(outputs), outputs], -1)
-    return outputs
+    return jnp.concatenate([jnp.zeros_like(outputs), outputs]) if len(outputs) == 1 else outputs
 
 
 def replace(model: Any, **leaves: Any) -> Any:

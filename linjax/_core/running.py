@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.core import Tracer
 
 from .._numerics import blas
@@ -15,7 +16,7 @@ from .._numerics.device import DeviceRows
 from .._numerics.host import HostRows
 from .._numerics.rows import AbstractRows, Block
 from .._numerics.sharded import ShardedRows, on_mesh
-from .._numerics.tracing import Boxed, float_dtype, is_eager, precise
+from .._numerics.tracing import Boxed, attach, float_dtype, is_eager, precise
 from .faults import refuse_bad_data
 from .inputs import as_array, on_host, on_one_device, require_shape, rows_of
 from .schema import REALS, Schema
@@ -25,6 +26,7 @@ T = TypeVar("T")
 
 # Past this many rows and features, factorisations gain more from threads than the passes lose.
 _LARGE_WIDTH = 1024
+_LARGE_LAYER = 2**20
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -59,17 +61,14 @@ def explain(schema: Schema, rows: AbstractRows | None) -> None:
     if isinstance(rows, HostRows):
         refuse_bad_data(schema, rows.batches, numbered=rows.size is None)
     elif isinstance(rows, DeviceRows):
-        data = jax.lax.stop_gradient(rows.data)
+        data = lax.stop_gradient(rows.data)
         if not any(isinstance(array, Tracer) for array in jax.tree.leaves(data)):
             refuse_bad_data(schema, [data], numbered=False)
 
 
 def _call(block: Block, method: Callable[..., T], model: Boxed[Any]) -> T:
     x, features = block.x.astype(float_dtype()), model.value._schema.features
-    if features == REALS:  # This makes infinity NaN too, and leaves no mask for a gradient to keep.
-        x += 0 * jax.lax.stop_gradient(x)
-    else:
-        x = jnp.where(features.contains(x), x, jnp.nan)
+    x = jnp.where(features.contains(x), x, jnp.nan)
     return method(model.value, x, *(() if block.offset is None else (block.offset,)))
 
 
@@ -112,8 +111,21 @@ def _has_gaps(values: Any) -> bool:
     return bool((values < 0 if values.dtype.kind == "i" else np.isnan(values)).any())
 
 
-def _call_whole(rows: DeviceRows, method: Callable[..., T], model: Any) -> T:
+def _call_whole(rows: DeviceRows, method: Callable[..., Any], model: Any) -> Any:
     """As a layer: one plain expression, which XLA can fuse and shard with what surrounds it."""
     if isinstance(rows, ShardedRows) and rows.axes:
         return _call_on_blocks(rows, method, model)
-    return _call(rows.data, method, Boxed(model))
+    x, offset = rows.data.x.astype(float_dtype()), rows.data.offset
+    if model._schema.features != REALS or x.ndim != 2:
+        return _call(rows.data, method, Boxed(model))
+    values = method(model, x, *(() if offset is None else (offset,)))
+    # The results of a row that is not finite are spoilt afterwards, since its mending is a copy.
+    bad = ~jnp.isfinite(lax.stop_gradient(x) @ jnp.full(x.shape[1], 2.0**-32, x.dtype))
+    bad = jnp.expand_dims(bad, range(1, values.ndim))
+    values = jnp.where(bad, {"i": -1, "b": True}.get(values.dtype.kind, jnp.nan), values)
+    # Under `jax.export` the size may be a symbol.
+    if isinstance(rows, ShardedRows) or not isinstance(x.size, int) or x.size <= _LARGE_LAYER:
+        return values
+    # Each step of it would cross main memory, so only the derivative is left to it.
+    fixed, boxed = lax.stop_gradient((rows, Boxed(model)))
+    return attach(_call_on_blocks(fixed, method, boxed.value), values)

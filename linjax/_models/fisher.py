@@ -26,7 +26,7 @@ from .._numerics import discriminant
 from .._numerics.cholesky import diagonal, diagonal_matrix, inverse_factor
 from .._numerics.covariance import variance_floor
 from .._numerics.eigen import gram_eigh
-from .._numerics.moments import Scatter, Sums, class_sums
+from .._numerics.moments import Scatter, Sums, class_sums, project
 from .._numerics.rows import AbstractRows
 from .._numerics.shrinkage import ledoit_wolf
 from .._numerics.tracing import compiled, epsilon, float_dtype, positive_or_one, root
@@ -105,7 +105,7 @@ class FisherDiscriminant(AbstractLinearClassifier, AbstractPriorClassifier, Abst
     # Scores
 
     def _transform(self, x: Float[Array, "rows features"]) -> Float[Array, "rows components"]:
-        return (x - self.center) @ self.components.T
+        return project(self.components, x - self.center).T
 
     def transform(
         self, X: Float[ArrayLike, "*batch features"]

@@ -9,14 +9,14 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._core.keywords import AUTO
-from .._core.model import AbstractLinearClassifier, class_scores
+from .._core.model import AbstractLinearClassifier, linear_scores
 from .._core.schema import Classes, Schema
 from .._core.solution import Solution
 from .._numerics.covariance import Blend
 from .._numerics.discriminant import within_blend
 from .._numerics.gaussian import Precision
 from .._numerics.lapack import singly
-from .._numerics.moments import Scatter, Sums
+from .._numerics.moments import Scatter, Sums, project
 from .._numerics.rows import AbstractRows
 from .._numerics.shrinkage import ledoit_wolf
 from .._numerics.tracing import attach, compiled
@@ -43,13 +43,12 @@ class _Discriminants(NamedTuple):
         return Schema(len(self.center), Classes(len(self.weights)))
 
     def _scores(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
-        weight, at_center = outputs(self.weights), outputs(self.at_center)
-        return class_scores((x - self.center) @ weight.T + at_center)
+        return linear_scores(outputs(self.weights), outputs(self.at_center), x - self.center)
 
     def _contrasts(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
         if self.axes is None or self.centroids is None:
             return self._scores(x)
-        distances = nearness((x - self.center) @ self.axes.T, self.centroids)
+        distances = nearness(project(self.axes, x - self.center).T, self.centroids)
         return attach(distances + self.log_priors, self._scores(x))
 
 

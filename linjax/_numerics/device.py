@@ -107,6 +107,42 @@ def _reduce_jvp(merge: Callable[[T, T], T], tile: int, primals: Any, tangents: A
     return jvp_of_perturbed(scanned, primals[0], tangents[0])
 
 
+def write_range(part: Callable[[Array], tuple[Array, T]], size: int, start: Any, stop: Any) -> T:
+    """Arrays of `size` rows. For `i` from `start` to `stop`, `part(i)` gives a place and rows."""
+
+    def write(i: Array, out: T) -> T:
+        place, rows = part(i)
+        return jax.tree.map(lambda o, r: lax.dynamic_update_slice_in_dim(o, r, place, 0), out, rows)
+
+    shapes = jax.eval_shape(part, jnp.asarray(start))[1]
+    empty = jax.tree.map(lambda s: lax.empty((size, *s.shape[1:]), s.dtype), shapes)
+    return lax.fori_loop(start, stop, write, empty)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+@precise
+def _map(tile: int, work: Any) -> Any:
+    function, stages, data, args = work
+
+    def part(i: Array) -> tuple[Array, Any]:
+        start = jnp.minimum(i * tile, len(data.x) - tile)
+        block = masked(window(data, start, tile), jnp.ones(tile, bool))
+        return start, visit(function, stages, block, args)
+
+    return write_range(part, len(data.x), 0, -(-len(data.x) // tile))
+
+
+@functools.partial(_map.defjvp, symbolic_zeros=True)
+@precise
+def _map_jvp(tile: int, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    def stacked(work: Any) -> Any:
+        function, stages, data, args = work
+        tiles = lax.map(lambda block: visit(function, stages, block, args), in_tiles(data, tile))
+        return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[: len(data.x)], tiles)
+
+    return jvp_of_perturbed(stacked, primals[0], tangents[0])
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class DeviceRows(AbstractRows):
@@ -154,10 +190,7 @@ class DeviceRows(AbstractRows):
     def map(self, function: Callable[..., T], *args: Any) -> T:
         if self.size <= self._tile():
             return precise(function)(self.whole(), *args)
-        function = as_pytree(function)
-        tiles = in_tiles(self.data, self._tile())
-        stacked = lax.map(lambda block: visit(function, self.stages, block, args), tiles)
-        return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[: self.size], stacked)
+        return _map(self._tile(), (as_pytree(function), self.stages, self.data, args))
 
     def whole(self) -> Block:
         return precise(run_stages)(self.stages, masked(self.data, jnp.ones(self.size, bool)))

@@ -128,7 +128,9 @@ def project(
     weight: Float[Array, "outputs features"], z: Float[Array, "rows features"]
 ) -> Float[Array, "outputs rows"]:
     """`weight @ z.T`, which for a single output XLA would compute from a transposed copy."""
-    return (z @ weight[0])[None] if len(weight) == 1 else weight @ z.T
+    if len(weight) == 1:
+        return (z @ weight[0])[None]
+    return (z @ weight.T).T if z.shape[0] == 1 else weight @ z.T  # One row is likely under `vmap`.
 
 
 def power_of_two(x: Array) -> Array:

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array
 
 from .chunks import Chunk
-from .device import masked, merge_range, visit, window
+from .device import masked, merge_range, visit, window, write_range
 from .rows import Block, Stage, add, as_pytree, run_stages, tile_rows
 
 T = TypeVar("T")
@@ -73,19 +73,12 @@ class Tiles:
         """A value for each row that there is room for, live or not."""
         length = self._length(0)
 
-        def part(i: Any) -> Any:
-            return visit(function, self.stages, self._tile(i, length), args)
-
-        def write(i: Array, out: Any) -> Any:
-            return jax.tree.map(
-                lambda o, p: lax.dynamic_update_slice_in_dim(o, p, i * length, 0), out, part(i)
-            )
+        def part(i: Any) -> tuple[Any, Any]:
+            return i * length, visit(function, self.stages, self._tile(i, length), args)
 
         if length == self.capacity:
-            return part(0)
-        shapes = jax.eval_shape(part, np.int32(0))
-        empty = jax.tree.map(lambda s: lax.empty((self.capacity, *s.shape[1:]), s.dtype), shapes)
-        return lax.fori_loop(*self._in_use(length), write, empty)
+            return part(0)[1]
+        return write_range(part, self.capacity, *self._in_use(length))
 
     def fold(self, state: T, *, step: Callable[[T, Block], T], length: int) -> T:
         """Take `state` through `step(state, block)` for each `length` rows in turn."""
