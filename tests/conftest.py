@@ -31,6 +31,14 @@ def pytest_runtest_teardown():
 
 
 @pytest.fixture
+def unoptimised():
+    """For large traced programs on few rows, which take far longer to optimise than to run."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture
 def x64():
     """Run the test in float64."""
     with jax.enable_x64(True):

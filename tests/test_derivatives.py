@@ -13,7 +13,7 @@ from jax.flatten_util import ravel_pytree
 
 import linjax as lj
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = pytest.mark.usefixtures("x64", "unoptimised")
 
 
 def dataset(kind, classes):

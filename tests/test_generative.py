@@ -521,17 +521,18 @@ def test_weight_decay_leaves_the_null_directions_alone():
 
 
 @pytest.mark.parametrize("traced", [False, True])
-def test_lda_on_few_rows_in_uneven_units_predicts_as_fisher_does(traced):
-    (rows, y), units = blobs(5, 30, 4), np.logspace(-2, 2, 30)
-    rows, new = rows * units, np.random.default_rng(1).standard_normal((50, 30)) * units
+@pytest.mark.parametrize("width", [30, 210])
+def test_lda_on_few_rows_in_uneven_units_predicts_as_fisher_does(traced, width):
+    (rows, y), units = blobs(5, width, 4), np.logspace(-2, 2, width)
+    rows, new = rows * units, np.random.default_rng(1).standard_normal((50, width)) * units
     means = np.array([rows[y == k].mean(0) for k in range(4)])
     within = (rows - means[y]).T @ (rows - means[y]) / len(y)
 
     def fit(rows):
-        return lj.solve(LDA(30, 4), rows, y).model
+        return lj.solve(LDA(width, 4), rows, y).model
 
     model = (jax.jit(fit) if traced else fit)(rows)
     assert_array_equal(model.predict(rows), y)
     assert_allclose((model.covariance - within) / np.outer(units, units), 0, atol=2e-5)
-    fisher = lj.solve(lj.FisherDiscriminant(30, 4), rows, y).model
+    fisher = lj.solve(lj.FisherDiscriminant(width, 4), rows, y).model
     assert_array_equal(model.predict(new), fisher.predict(new))

@@ -98,6 +98,26 @@ def test_closed_forms_on_correlated_columns(width, condition):
         assert np.abs(model.predict_proba(X) - expected).max() < bound
 
 
+def test_a_jitted_closed_form_on_correlated_columns():
+    X, y = blobs(700, 300, 3, shift=1.0)
+    X = (X @ mixing(300, 100)).astype(np.float32)
+    model = jax.jit(lambda X: lj.solve(lj.LeastSquaresClassifier(300, 3), X, y).model)(X)
+    assert np.abs(model(X) - oracles.least_squares_scores(X, y, 3)).max() < 5e-6 + 1e-7 * 100
+
+
+def test_a_jitted_layer_on_many_rows_has_the_values_and_gradients_of_its_formula():
+    X = np.tile(NOISE, (4, 1))[:6001].astype(np.float32)
+    model = lj.LogisticRegression(WIDTH, 3, key=jax.random.key(0))
+    scores = X @ np.float64(model.weight).T
+    grads, by_x = jax.jit(jax.grad(lambda m, X: (m(X) ** 2).sum() / 2, (0, 1)))(model, X)
+    np.testing.assert_allclose(grads.weight / len(X), scores.T @ X / len(X), atol=1e-5)
+    np.testing.assert_allclose(by_x, scores @ model.weight, atol=1e-5)
+    X[-1, 3] = np.inf
+    predict = jax.jit(lambda X: model.predict(X))
+    np.testing.assert_array_equal(predict(X), [*scores[:-1].argmax(1), -1])
+    np.testing.assert_array_equal(predict(X[-9:]), [*scores[-9:-1].argmax(1), -1])
+
+
 @pytest.mark.parametrize("condition", [30, 300, 1e4])
 @pytest.mark.parametrize("l2", [0, 1e-6])
 def test_least_squares_on_few_correlated_rows(condition, l2):

@@ -17,7 +17,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 import linjax as lj
 from linjax._numerics.shuffle import shuffled
 
-pytestmark = pytest.mark.filterwarnings("ignore::linjax.ConvergenceWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::linjax.ConvergenceWarning"),
+    pytest.mark.usefixtures("unoptimised"),
+]
 
 X, y = THREE
 MODEL = lj.LeastSquaresClassifier(4, 3)

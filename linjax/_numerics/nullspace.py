@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .cholesky import diagonal, diagonal_matrix
+from .cholesky import diagonal_matrix
 from .lapack import singly
 from .tracing import epsilon
 
@@ -43,19 +43,3 @@ def shortest(null: Matrix, scale: Float[Array, " features"]) -> Matrix:
     system = (clean * cost) @ clean + (identity - clean) @ (identity - clean)
     # The last product keeps the change within the null space, whatever rounding did before it.
     return identity - singly(jnp.linalg.solve)(system, clean * cost).T @ null
-
-
-def lifted(
-    whitener: Float[Array, "rank features"], basis: Float[Array, "rank features"], scale: Array
-) -> tuple[Matrix, Matrix, Matrix]:
-    """The `factor`, `null` and `keep` of a whitening, from a `whitener` of the span of `basis`.
-
-    `basis` is orthonormal in the original units, but for its last rows, which may be zero.
-    """
-    span = singly(jnp.linalg.qr)((basis / scale).T)[0].T * basis.any(1)[:, None]
-    null = jnp.eye(len(scale), dtype=scale.dtype) - span.T @ span
-    within = ((whitener * scale) @ span.T) @ span
-    # These rows are a root of the precision. With the longest first, QR keeps the digits of all.
-    root = jnp.concatenate([within[jnp.argsort(-jnp.abs(within).max(1))], null])
-    factor = singly(lambda a: jnp.linalg.qr(a, mode="r"))(root[:, ::-1])[::-1, ::-1]
-    return factor * jnp.sign(diagonal(factor))[:, None], null, (basis / scale).T @ (basis * scale)

@@ -79,9 +79,11 @@ def _correct_along(
 ) -> Matrices:
     measured += (probes @ covariance.means.T) @ covariance.means
     error = (measured + probes @ (covariance.ridge[0] + covariance.null)) @ factor[0].T - basis
-    # The least symmetric change to the identity that has this product with the basis.
-    half = basis.T @ (error - (error @ basis.T) @ basis / 2)
-    return cholesky.inverse_factor(jnp.eye(len(half), dtype=half.dtype) + half + half.T) @ factor
+    # The least symmetric change to the identity that has this product with the basis. It is one
+    # product, since XLA's kernel for a large matrix plus its transpose can overflow the stack.
+    error -= (error @ basis.T) @ basis / 2
+    change = jnp.concatenate([basis, error]).T @ jnp.concatenate([error, basis])
+    return cholesky.inverse_factor(jnp.eye(len(change), dtype=change.dtype) + change) @ factor
 
 
 def begin(covariance: Covariance) -> tuple[Covariance, Refinement]:

@@ -17,8 +17,9 @@ from jaxtyping import Array, Bool, Float
 from . import cholesky, wide
 from .cholesky import diagonal, diagonal_matrix, inflation
 from .covariance import Blend, Covariance, Matrices, Matrix, blended, standard_units
+from .lifting import lifted
 from .moments import Sums, class_sums
-from .nullspace import NOISE_SHARE, lifted, null_projector, shortest
+from .nullspace import NOISE_SHARE, null_projector, shortest
 from .refinement import Refinement, begin, polish, refine
 from .rows import AbstractRows
 from .tracing import compiled, epsilon, is_eager, root
@@ -78,6 +79,16 @@ def whiten(rows: AbstractRows | None, sums: Sums, blend: Blend, need: Need) -> W
 def _whiten(
     rows: AbstractRows | None, sums: Sums, blend: Blend, need: Need, *, lift: bool = True
 ) -> Whitening:
+    def in_row_space() -> Whitening:
+        assert rows is not None
+        narrow, basis = wide.in_own_span(rows)
+        inner = _whiten(narrow, class_sums(narrow, len(sums.counts)), blend, need, lift=False)
+        return _from_row_space(sums, inner, basis)
+
+    # Of few rows the span is known, and is far quicker and surer to find than the null space.
+    lift &= rows is not None and rows.is_wide and blend.mix is None and len(sums.counts) > 1
+    if lift and is_eager() and _is_plain(blend):
+        return in_row_space()
     whitening, noise, may_be_singular, nearly = _first_attempt(
         sums, blend, need=need, slack=1 if rows is not None else _MOMENTS_SLACK
     )
@@ -100,13 +111,7 @@ def _whiten(
         factor = refine(rows, sums, whitening.scale, *_restart(sums, blend, full_rank))
         return full_rank._replace(factor=factor, inaccurate=np.False_)
 
-    def in_row_space() -> Whitening:
-        narrow, basis = wide.in_own_span(rows)
-        inner = _whiten(narrow, class_sums(narrow, len(sums.counts)), blend, need, lift=False)
-        return _from_row_space(whitening, inner, basis)
-
-    # Of few rows the span is known, and is far quicker and surer to find than the null space.
-    if lift and rows.is_wide and blend.mix is None and len(sums.counts) > 1:
+    if lift:
         whitening = rows.when(_is_plain(blend), in_row_space, whitening)
     count = len(sums.counts if sums.targets is None else sums.targets.mean)
     if need == "solution" and not rows.is_wide and rows.width >= max(4 * count, 32):
@@ -120,10 +125,11 @@ def _is_plain(blend: Blend) -> Bool[Array, ""]:
 
 
 @compiled
-def _from_row_space(whitening: Whitening, inner: Whitening, basis: Array) -> Whitening:
+def _from_row_space(sums: Sums, inner: Whitening, basis: Array) -> Whitening:
+    scale = standard_units(sums, 0.0)[0]
     whitener = (inner.factor[0] @ inner.keep / inner.scale) @ basis
-    factor, null, keep = lifted(whitener, basis, whitening.scale)
-    return Whitening(whitening.scale, factor[None], null, keep, jnp.array(False))
+    factor, null, keep = lifted(whitener, basis, scale)
+    return Whitening(scale, factor[None], null, keep, jnp.array(False))
 
 
 @compiled

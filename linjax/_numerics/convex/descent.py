@@ -1,10 +1,10 @@
 """The iteration: one pass at a trial point, then a step that needs no data."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool
 
 from ..cholesky import diagonal_matrix
 from ..penalty import penalty
@@ -12,106 +12,9 @@ from ..rows import AbstractRows, Block
 from ..tracing import compiled, epsilon, positive_or_one, select
 from . import curvature, directions
 from .curvature import Hessian
-from .directions import Memory
 from .plan import Plan
 from .problem import AbstractFamily, Evaluation, Frame, Linear, Point, Problem, evaluate
-
-Scalar = Float[Array, ""]
-
-
-class Limits(NamedTuple):
-    """When to stop."""
-
-    max_steps: Int[Array, ""]
-    tol: Scalar
-    baseline: Scalar
-    """The loss of the best model without features."""
-    doubt: Scalar
-    """The decrement under which a flat step may be a sign of no minimum; 0 if there must be one."""
-
-
-class Position(NamedTuple):
-    """The best point so far."""
-
-    point: Point
-    loss: Scalar
-    gradient: Point
-    curvature: Float[Array, " outputs"]
-    steps: Int[Array, ""]
-    """-1 until the first point has been evaluated."""
-
-
-class Search(NamedTuple):
-    """The line from the position that is being tried, and what is known of the end."""
-
-    direction: Point
-    length: Scalar
-    trial: Linear
-    decrement: Scalar
-    """Twice the loss that the quadratic model expects the whole step to gain."""
-    converged: Bool[Array, ""]
-    paused: Bool[Array, ""]
-    """Whether it counts as converged only because the step is flat."""
-    doubtful: Bool[Array, ""]
-    """Whether it has ended where there may be no minimum."""
-    more: Bool[Array, ""]
-
-
-class History(NamedTuple):
-    """What quasi-Newton steps remember."""
-
-    memory: Memory
-    loss: Scalar
-    steps: Int[Array, ""]
-    """The position's, when the Hessian was last measured. The loss is infinite before that."""
-    level: Scalar
-    """The mean logarithm of the decrements since then, each weighted by its age."""
-
-
-class State(NamedTuple):
-    position: Position
-    search: Search
-    history: History | None
-    hessian: Hessian
-    """Its inverse root, unless there is an `l1` penalty."""
-
-
-def begin(problem: Problem, plan: Plan, fallback: Point, loss: Scalar, start: Point) -> State:
-    """Try `start`, and retreat toward `fallback` while it does worse than that one's `loss`."""
-    zero, (outputs, size) = jnp.zeros_like(loss), start.shape
-    position = Position(
-        fallback, loss, jnp.zeros_like(start), jnp.zeros_like(start[:, 0]), jnp.int32(-1)
-    )
-    search = Search(
-        start - fallback,
-        zero + 1,
-        problem.frame.weights(start),
-        zero,
-        converged=jnp.array(False),
-        paused=jnp.array(False),
-        doubtful=jnp.array(False),
-        more=jnp.isfinite(loss),
-    )
-    history = None
-    if not plan.exact:
-        history = History(Memory.empty(start), zero + jnp.inf, jnp.int32(0), zero)
-    shapes = {"coupled": (1, start.size, start.size), "blocks": (outputs, size, size)}
-    return State(
-        position, search, history, jnp.zeros(shapes.get(plan.kind, start.shape), start.dtype)
-    )
-
-
-def solved(state: State, minimum: Point, problem: Problem) -> State:
-    """The end of a descent from its `begin`, if the Hessian is the identity and `minimum` known."""
-    direction, true = minimum - state.position.point, jnp.array(True)
-    search = state.search._replace(
-        direction=direction,
-        trial=problem.frame.weights(minimum),
-        decrement=(direction**2).sum(),
-        converged=true,
-        more=~true,
-    )
-    return state._replace(search=search, hessian=jnp.ones_like(state.hessian))
+from .state import History, Limits, Position, Scalar, Search, State
 
 
 def descend(
@@ -143,7 +46,7 @@ def descend(
         def guessed() -> Hessian:
             return _hessian(family, plan, problem, position, None)
 
-        if plan.cost is not None and plan.kind != "diagonal":
+        if plan.lazy:
             hessian = rows.when(first, guessed, hessian)
         hessian = rows.when(stale, remeasured, hessian)
         search = _propose(plan, problem, limits, position, search, length, hessian, history)
@@ -237,9 +140,8 @@ def _is_slow(
     age, level = at.steps - history.steps, jnp.log(decrement)
     pace = (history.level - level) / (age / 3)
     to_gain = level - jnp.log(jnp.maximum(limits.tol, epsilon() ** 2) * at.loss)
-    return (age >= 3 + plan.cost / (16 if plan.scouting else 4)) & (
-        to_gain > pace * (plan.cost + 8)
-    )
+    patience = 3 + plan.cost / (16 if plan.scouting else 4)
+    return (age >= patience) & (to_gain > pace * (plan.cost + 8))
 
 
 @compiled
@@ -260,7 +162,7 @@ def _remember(
         stale = first | (gain > 0.03) | ((age >= 6) & (gain > 0.001)) | (age >= 38)
     else:
         slow = _is_slow(plan, limits, new, search.decrement, history)
-        stale = (slow & (gain > 0.001)) | (age >= 4 * plan.cost + 30)
+        stale = (first & (not plan.lazy)) | (slow & (gain > 0.001)) | (age >= 4 * plan.cost + 30)
     stale &= moved
     # The diagonal is too crude to start afresh from.
     forget = (position.steps < 0) | (stale & (plan.kind != "diagonal"))
@@ -322,7 +224,7 @@ def _propose(
     """After a move, a new line and the test of optimality; otherwise a shorter step on the old."""
     point, gradient, moved = position.point, position.gradient, jnp.isnan(length)
     memory = None if history is None else history.memory
-    guessed = history is not None and plan.cost is not None and history.loss == jnp.inf
+    guessed = plan.lazy and history is not None and history.loss == jnp.inf
     if problem.l1 is None:
         solve = functools.partial(curvature.solve, hessian, is_diagonal=guessed)
         direction = directions.newton(problem, solve, memory, gradient)
@@ -353,11 +255,12 @@ def _propose(
     )
     converged = jnp.where(moved, balanced <= enough, stuck & (search.decrement < 100 * enough))
     if plan.scouting and history is not None:
+        assert plan.cost is not None
         # It may have missed a direction of little curvature, but none has less than the penalty.
         bound = (gradient[:, :-1] ** 2 / problem.frame.stiffness).sum()
         converged &= bound <= 10 * limits.tol * position.loss
-        stuck |= ~converged & _is_slow(plan, limits, position, search.decrement, history)
-        stuck |= ~converged & (gains.sum() < noise / 1000)
+        slow = _is_slow(plan, limits, position, search.decrement, history)
+        stuck |= slow | (gains.sum() < noise / 1000) | (position.steps > 2 * plan.cost + 20)
     paused = moved & ~converged & _is_flat(limits, position, direction, gains.sum())
     converged |= paused
     more = ~converged & ~stuck & (position.steps < limits.max_steps) & jnp.isfinite(position.loss)

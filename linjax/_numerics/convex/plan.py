@@ -25,7 +25,7 @@ class Plan:
     stride: int = dataclasses.field(default=1, metadata={"static": True})
     """One row in this many is drawn for it."""
     cost: float | None = None
-    """How many steps a better Hessian is worth, if that is enough to do without it for a while."""
+    """How many steps a better Hessian is worth, or None if it is worth about two."""
     scouting: bool = dataclasses.field(default=False, metadata={"static": True})
     """Whether to give up where a better Hessian is called for."""
 
@@ -33,6 +33,11 @@ class Plan:
     def exact(self) -> bool:
         """Whether every step is Newton's."""
         return self.kind == "coupled" and self.stride == 1 and self.cost is None
+
+    @property
+    def lazy(self) -> bool:
+        """Whether to begin with no Hessian, trusting the whitening until the steps are slow."""
+        return self.cost is not None and self.whiten
 
     def pool_stride(self, outputs: int) -> int:
         """The stride of a draw that holds about 40% as many rows as those of all the outputs."""

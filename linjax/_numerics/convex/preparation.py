@@ -12,10 +12,9 @@ from ..lapack import singly
 from ..moments import Sums, gram
 from ..tracing import compiled, epsilon, select
 from ..whitening import Whitening
-from . import descent
-from .descent import Limits, State
 from .plan import Plan
 from .problem import AbstractFamily, Frame, Linear, Point, Problem
+from .state import Limits, State, begin, solved
 
 # The bias of a class with no rows: its probability underflows, and its loss stays finite.
 _ABSENT = -100.0
@@ -107,11 +106,11 @@ def prepare(
     )
     if plan.scouting:  # Rounding would hide its optimum behind too weak a penalty.
         loss = jnp.where(20 * limits.tol * frame.stiffness.min() > epsilon() ** 2, loss, jnp.nan)
-    state = descent.begin(problem, plan, settled(fallback), loss, settled(point))
+    state = begin(problem, plan, settled(fallback), loss, settled(point))
     if family.quadratic and whitening is not None and guess is not None:
         # On columns that are nearly uncorrelated the guess is exact, and so is its loss unless it
         # is a small difference.
-        end = descent.solved(state, guess, problem)
+        end = solved(state, guess, problem)
         benign = (whitening.factor**2).sum() < 4 * len(frame.scale)
         state = select(benign & (end.search.decrement < 1.8 * loss), end, state)
     return problem, limits, state, finite, counts * total

@@ -17,9 +17,9 @@ from ..rows import AbstractRows, Block
 from ..tracing import compiled, select
 from . import curvature, descent
 from .curvature import Hessian
-from .descent import Limits, Position, State
 from .plan import Plan
 from .problem import AbstractFamily, Frame, Linear, Point, Problem, Scores, scores_of
+from .state import Limits, Position, State, begin
 
 # At a minimum, the rows that matter move by far less than this in the last step.
 _LONG_STEP = 0.1
@@ -177,7 +177,7 @@ def _verdict(
     # Deep among separated rows there is no step to judge. If the flat direction proves nothing
     # either, the start may be to blame.
     restart = flat & ~unbounded & ~resume & ~inquiry.restarted
-    afresh = descent.begin(problem, plan, fallback, limits.baseline, fallback)
+    afresh = begin(problem, plan, fallback, limits.baseline, fallback)
     return _Inquiry(
         select(restart, afresh, state),
         limits._replace(doubt=jnp.where(resume, search.decrement / 10, limits.doubt)),
