@@ -18,8 +18,11 @@ DATA = {
     "Fashion-MNIST": datasets.fashion_mnist,
     "letter": datasets.letter,
     "flights": datasets.flights,
+    "10,000 x 1,000 x 2": partial(synthetic, 10_000, 1000, 2),
+    "10,000 x 1,000 x 2, correlated": partial(synthetic, 10_000, 1000, 2, correlated=True),
+    "2,000 x 5,000 x 2": partial(synthetic, 2000, 5000, 2),
 }
-TWO, TWO_CORRELATED, TEN, TEN_CORRELATED, FASHION, LETTER, FLIGHTS = DATA
+TWO, TWO_CORRELATED, TEN, TEN_CORRELATED, FASHION, LETTER, FLIGHTS, *BROAD = DATA
 
 
 def job(model, match, data, target, **limits):
@@ -48,6 +51,8 @@ CORE = [
     *(job("Fisher", matches.fisher, data, 4) for data in (TWO, TEN, FASHION)),
     *(job("Least squares", matches.least_squares, data, 2) for data in (TWO, TEN, FASHION)),
     *(job("Perceptron", matches.perceptron, data, 2) for data in (TWO, TEN)),
+    *(job("Logistic", matches.logistic, data, None) for data in BROAD),
+    *(job("Least squares", matches.least_squares, data, None) for data in BROAD),
 ]
 
 OTHERS = [

@@ -6,7 +6,6 @@ the winners are timed again on float64.
 
 import dataclasses
 import functools
-import itertools
 import statistics
 
 import jax
@@ -41,7 +40,7 @@ COLUMNS = (
 VMAPPED = 16
 BUDGET = 0.05
 """The seconds spent on repeating a call."""
-PATIENCE = {"linjax": 30.0, "linjax, wide": 6.0, "peer": 3.0}
+PATIENCE = {"linjax": 60.0, "peer": 3.0}
 
 
 @dataclasses.dataclass
@@ -176,22 +175,17 @@ def sweep_model(model, shapes):
     """A row of cells for each shape."""
     rows, winners = {shape: {} for shape in shapes}, {}
     for suffix, dtype in (("", np.float32), (" 64", np.float64)):
-        # Wide data has a process of its own, so that stopping it loses no other cell.
-        for wide, names in itertools.groupby(shapes, lambda shape: shape == "wide"):
-            group = {shape: matches.MODELS[model](*data(shape, dtype)) for shape in names}
-            patience = PATIENCE["linjax, wide" if wide else "linjax"]
-            cells = apart(functools.partial(time_linjax, model, suffix, group), patience)
-            if cells is None:
-                print(f"{model}, {', '.join(group)}: over {patience:.0f} s", flush=True)
-            stopped = {(shape, "fit" + suffix): f"over {patience:.0f} s" for shape in group}
-            for (shape, column), cell in (cells or stopped).items():
-                rows[shape][column] = cell
-            for shape, match in group.items():
-                row = {c: cell for (s, c), cell in (cells or {}).items() if s == shape}
-                if isinstance(row.get("fit" + suffix), Cell):
-                    winners[shape] = compare(row, suffix, match, winners.get(shape))
-                    ratios = ", ".join(f"{column} {cell}" for column, cell in row.items())
-                    print(f"{model}, {shape}: {ratios}", flush=True)
+        group = {shape: matches.MODELS[model](*data(shape, dtype)) for shape in shapes}
+        cells = apart(functools.partial(time_linjax, model, suffix, group), PATIENCE["linjax"])
+        stopped = {(shape, "fit" + suffix): f"over {PATIENCE['linjax']:.0f} s" for shape in group}
+        for (shape, column), cell in (stopped if cells is None else cells).items():
+            rows[shape][column] = cell
+        for shape, match in group.items():
+            row = {c: cell for (s, c), cell in (cells or {}).items() if s == shape}
+            if isinstance(row.get("fit" + suffix), Cell):
+                winners[shape] = compare(row, suffix, match, winners.get(shape))
+                ratios = ", ".join(f"{column} {cell}" for column, cell in row.items())
+                print(f"{model}, {shape}: {ratios}", flush=True)
     return rows
 
 
