@@ -9,6 +9,8 @@ import jax
 import pytest
 import threadpoolctl
 
+from linjax._numerics import chunks
+
 # Compiling is most of the suite's time: optimise little, and share programs between processes.
 QUICKLY = "--xla_backend_optimization_level=1"
 if jax.__version_info__ < (0, 11):
@@ -28,6 +30,19 @@ def pytest_runtest_teardown():
     if next(FINISHED) % 10 == 0 and maps.exists() and maps.read_bytes().count(b"\n") > 45_000:
         jax.clear_caches()
         gc.collect()
+
+
+@pytest.fixture(autouse=True)
+def spoilt_padding(monkeypatch):
+    """Uninitialised memory is mostly zeros, which would hide a pass that reads it. Make it NaN."""
+    empty = chunks.aligned_empty
+
+    def spoilt(shape, dtype):
+        array = empty(shape, dtype)
+        array.view("uint8").fill(255)
+        return array
+
+    monkeypatch.setattr(chunks, "aligned_empty", spoilt)
 
 
 @pytest.fixture

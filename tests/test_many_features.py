@@ -141,3 +141,40 @@ def test_a_gaussian_glm_is_the_ridge_regression(noise, l2):
     loss = ((X @ weight[0] + bias - y) ** 2).mean() + l2 * (weight**2).sum() + np.log(2 * np.pi)
     np.testing.assert_allclose(solution.model.weight, weight, atol=2e-3)
     np.testing.assert_allclose(solution.loss, loss / 2, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("count", "seed"), [*((200, seed) for seed in range(8)), (WIDTH, 0)])
+def test_full_dummy_coding_of_many_levels_fits_each_levels_shares(count, seed):
+    rng = np.random.default_rng(seed)
+    levels = rng.permutation(np.r_[:count, rng.integers(count, size=ROWS - count)])
+    y = rng.integers(3, size=ROWS)
+    X = np.eye(count, dtype=np.float32)[levels]
+    model = lj.solve(lj.LeastSquaresClassifier(count, 3), X, y).model
+    shares = X.T @ np.eye(3)[y] / X.sum(0)[:, None]
+    np.testing.assert_allclose(model.weight.T, shares - shares.mean(0), atol=1e-4)
+
+
+def test_a_start_that_saturates_every_row_is_not_taken_for_the_optimum():
+    X, y, l2 = NOISE.astype(np.float32), (np.arange(ROWS) < 2).astype(int), 1e-5
+    model = lj.solve(MODEL, X, y, l2=l2).model
+    weight = np.float64(model.weight[0])
+    residual = expit(X @ weight + np.float64(model.bias)) - y
+    assert np.abs(residual @ X / ROWS + l2 * weight).max() < 1e-3 * l2 * np.abs(weight).max()
+
+
+@pytest.mark.parametrize("original", [0, 3])
+def test_few_rows_with_a_duplicate_get_the_shortest_weights(original):
+    X, y = NOISE[:60, :200].astype(np.float32), np.arange(60) % 3
+    X[7] = X[original]
+    model = lj.solve(lj.LeastSquaresClassifier(200, 3), X, y).model
+    expected = oracles.ridge(X.astype(float), np.eye(3)[y])[0]
+    np.testing.assert_allclose(model.weight, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(("family", "mean"), [("logit", expit), ("poisson", np.exp)])
+def test_a_glm_of_few_rows_with_offsets_is_at_its_optimum(family, mean):
+    X, y, offset = NOISE[:40, :100], Y[:40] * 1.0, NOISE[:40, -1]
+    model = lj.solve(lj.GLM(100, family=family), X, y, l2=0.01, offset=offset).model
+    weight = np.float64(model.weight[0])
+    residual = mean(X @ weight + np.float64(model.bias) + offset) - y
+    np.testing.assert_allclose(residual @ X / 40, -0.01 * weight, atol=1e-5)

@@ -53,7 +53,7 @@ class AbstractModel(eqx.Module):
             if name[0] == "_" or type(value) is not types.MethodType or value.__self__ is not self:
                 return value
             method = jax.tree_util.Partial(value.__func__, self)
-            method.__name__, method.__doc__ = name, value.__doc__
+            method.__name__, method.__doc__, method.__self__ = name, value.__doc__, self
             return method
 
     @abc.abstractmethod

@@ -48,9 +48,18 @@ def _whole(rows: DeviceRows) -> Block:
     return rows.whole()
 
 
+def _cleared(block: Block) -> Block:
+    """The padding of a chunk is arbitrary."""
+
+    def cleared(array: Array) -> Array:
+        return jnp.where(jnp.expand_dims(block.weight == 0, range(1, array.ndim)), 0, array)
+
+    return jax.tree.map(cleared, block)
+
+
 def _whole_labels(block: Block) -> Block:
     """Chunks carry labels as floats."""
-    return block._replace(y=jnp.where(block.weight == 0, 0, block.y).astype(jnp.int32))
+    return block._replace(y=block.y.astype(jnp.int32))
 
 
 def _add_on_host(a: T, b: T) -> T:
@@ -165,7 +174,7 @@ class HostRows(AbstractRows):
 
     def like(self, block: Block) -> "HostRows":
         shape = block.x.shape[1:]
-        rows = HostRows((jax.device_get(block),), shape, shape[0], self.soft)
+        rows = HostRows((jax.device_get(block),), shape, shape[0], self.soft).then(_cleared)
         return (rows.then(_whole_labels) if block.y.dtype.kind == "i" else rows).retained()
 
     def pick(self, index: np.ndarray) -> Self:

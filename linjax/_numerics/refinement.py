@@ -7,14 +7,14 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from . import cholesky
-from .cholesky import diagonal, inflation
+from .cholesky import diagonal
 from .covariance import Covariance, Matrices, Matrix
 from .lapack import singly
 from .moments import Sums, class_grams, combine, gram, own, project
 from .rows import COARSE_ROWS, AbstractRows, Block
 from .tracing import compiled, root
 
-_MAX_PASSES = 3
+_MAX_PASSES = 4
 
 
 class Refinement(NamedTuple):
@@ -90,8 +90,13 @@ def begin(covariance: Covariance) -> tuple[Covariance, Refinement]:
     """The arguments of `refine`, with the factor that one pass gives."""
     matrices = covariance.matrices()
     factor = cholesky.safe_inverse_factor(matrices)
-    more = inflation(factor, diagonal(matrices)).max() > 3 * matrices.shape[-1]
-    return covariance, Refinement(factor, jnp.int32(0), more)
+    return covariance, Refinement(factor, jnp.int32(0), _is_rough(factor, matrices, 3))
+
+
+def _is_rough(factor: Matrices, matrices: Matrices, mean: float) -> Bool[Array, ""]:
+    """Whether variances are inflated past `mean`, or far past it for one column among many."""
+    each = (factor**2 * diagonal(matrices)[:, None]).sum(2)
+    return (each.mean(1).max() > mean) | (each.max() > 50)
 
 
 def _residuals(block: Block, anchor: Array, residual: Array, scale: Array) -> tuple[Array, Array]:
@@ -137,7 +142,7 @@ def _correct(state: Refinement, covariance: Covariance, measured: Matrices) -> R
     means = jnp.concatenate([covariance.means, covariance.null]) @ factor.mT
     left = measured + means.mT @ means + factor @ covariance.ridge @ factor.mT
     correction = cholesky.safe_inverse_factor(left)
-    more = inflation(correction, diagonal(left)).max() > 10 * left.shape[-1]
+    more = _is_rough(correction, left, 10)
     return Refinement(
         correction @ factor, state.passes + 1, more & (state.passes + 1 < _MAX_PASSES)
     )

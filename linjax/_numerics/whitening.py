@@ -138,6 +138,7 @@ def _first_attempt(sums: Sums, blend: Blend, *, need: Need, slack: int) -> _Atte
     null = diagonal_matrix(constant.astype(scale.dtype))
     matrices = blended(sums, blend, scale, null).matrices()
     factor, variances = cholesky.inverse_factor(matrices), diagonal(matrices)
+    noise += len(scale) * epsilon() ** 2 * variances.mean(0)  # That of a sum over the columns.
     error = epsilon() * inflation(factor, variances).max()
     # A column that depends on those before it shows in its own row of the factor. The tests are
     # written so that a failed factorisation, which is NaN, fails them.

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.tree_util import Partial
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from . import lapack
 from .cholesky import diagonal, diagonal_matrix, inflation, inverse_factor
@@ -36,6 +36,14 @@ def centred(block: Block) -> Centred:
     return Centred(design, (anchor + shift)[0], root(share))
 
 
+def _differences(rows: Centred) -> tuple[Design, Bool[Array, " rows"]]:
+    """The rows less the heaviest, and which are then zero. Their span owes nothing to the mean."""
+    heaviest = rows.roots.argmax()
+    unused = (rows.roots == 0) | (jnp.arange(len(rows.roots)) == heaviest)
+    anchor = jnp.outer(rows.roots / rows.roots[heaviest], rows.design[heaviest])
+    return jnp.where(unused[:, None], 0, rows.design - anchor), unused
+
+
 @compiled
 def row_basis(rows: Centred) -> Float[Array, "rows features"]:
     """An orthonormal basis of the rows' span, as rows, with zero rows past its rank.
@@ -45,12 +53,11 @@ def row_basis(rows: Centred) -> Float[Array, "rows features"]:
     size = jnp.abs(rows.design).max(0)
     order = jnp.argsort(-size)
     qr: Any = lapack.singly(lax.linalg.qr, pivoting=True, full_matrices=False)
-    q, r, _ = qr(rows.design[:, order].T)
+    q, r, _ = qr(_differences(rows)[0][:, order].T)
     basis = q[jnp.argsort(order)].T
     magnitude = jnp.maximum(size, jnp.abs(rows.center) * rows.roots.max() * (size > 0))
     rounding = 8 * epsilon() * jnp.abs(basis) @ magnitude
     kept = jnp.cumprod(jnp.abs(jnp.diagonal(r)) > rounding) > 0
-    kept &= jnp.arange(len(r)) < (rows.roots > 0).sum() - 1
     return jnp.where(kept[:, None], basis, 0)
 
 
@@ -62,18 +69,17 @@ def any_basis(runner: AbstractRows, rows: Centred) -> Float[Array, "rows feature
 
 @compiled
 def _by_cholesky(rows: Centred) -> tuple[Array, Array]:
-    # The centred rows have a sum of zero, so one of them is spare.
-    unused = (rows.roots == 0) | (jnp.arange(len(rows.roots)) == rows.roots.argmax())
+    differences, unused = _differences(rows)
 
     def orthonormal(vectors: Array) -> tuple[Array, Array]:
         kernel = gram(vectors.T) + diagonal_matrix(unused.astype(vectors.dtype))
         factor = inverse_factor(kernel)
         return factor @ vectors, inflation(factor, diagonal(kernel))
 
-    rough, inflated = orthonormal(jnp.where(unused[:, None], 0, rows.design))
+    rough, inflated = orthonormal(differences)
     # Under a large offset, what looks like one more direction may be rounding.
     offsets = (rows.center**2).sum() / (rows.design**2).sum()
-    return orthonormal(rough)[0], ~(inflated * (1 + epsilon() * offsets) < 1e3 + 100 * len(rough))
+    return orthonormal(rough)[0], ~(inflated * (1 + epsilon() * offsets) < 1e3 + 200 * len(rough))
 
 
 def in_own_span(rows: AbstractRows) -> tuple[AbstractRows, Float[Array, "rows features"]]:

@@ -233,10 +233,10 @@ def _propose(
     gains = -_slope(problem, point, gradient, direction).sum(1)
     # Weigh each output by its own curvature, or a rare class would be left far from its optimum.
     mean = position.curvature.sum()
-    balanced = (
-        jnp.abs(gains) / jnp.maximum(position.curvature, 1e-6 * mean) * problem.present
-    ).sum()
-    balanced = jnp.nan_to_num(balanced * mean / problem.present.sum())
+    share = jnp.where(mean > 0, position.curvature / positive_or_one(mean), 1).clip(1e-6)
+    balanced = jnp.nan_to_num(
+        (jnp.abs(gains) / share * problem.present).sum() / problem.present.sum()
+    )
     # The last step is taken too. If the Hessian is close to the true one, little is left after it.
     if plan.kind == "coupled":
         trusted = (search.decrement > 0) & jnp.logical_not(guessed)
