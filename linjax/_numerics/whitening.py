@@ -187,7 +187,7 @@ def _excess_error(
     condition = jnp.sqrt(largest * inflations.max())
     # A second pass leaves about `eps * (40 + condition)`. Among few features the error can be three
     # times its estimate; among many it averages out.
-    return error / (40 + condition) * spare * min(3.3, 33 / len(scale) ** 0.5)
+    return error / (40 + condition) * spare * min(3.3, 50 / len(scale) ** 0.5)
 
 
 @compiled
