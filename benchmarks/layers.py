@@ -1,5 +1,6 @@
 """Fits in batches, along grids and under derivatives."""
 
+import dataclasses
 import functools
 
 import jax
@@ -150,7 +151,7 @@ def estimator(match, name):
     match = match(*synthetic(100_000, 100, 10))
     make = functools.partial(getattr(estimators, name), **match.keywords)
     ours = Contender("estimator", [lambda: make().fit(match.X, match.y).model_], match.objective)
-    return [ours, match.contenders()[0]]
+    return [ours, dataclasses.replace(match.contenders()[0], compiles=True)]
 
 
 JOBS = [
