@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._numerics.rows import Block
+from .._numerics.rows import Block, zeroed
 from .._numerics.tracing import float_dtype
 
 
@@ -104,7 +104,7 @@ class Schema:
         deleted, valid = weight == 0, NON_NEGATIVE.contains(weight)
 
         def kept(array: jax.Array) -> jax.Array:
-            return jnp.where(deleted.reshape(-1, *(1,) * (array.ndim - 1)), 0, array.astype(dtype))
+            return zeroed(deleted, array.astype(dtype))
 
         x, y, offset = jax.tree.map(kept, (block.x, block.y, block.offset))
         if self.features != REALS:

@@ -67,6 +67,11 @@ def inflation(factor: Square, variances: Float[Array, "*groups size"]) -> Float[
     return (factor * factor * variances[..., None, :]).sum((-2, -1))
 
 
+def row_inflations(factor: Square, variances: Float[Array, "*groups size"]) -> Array:
+    """`inflation`, row by row. A column that depends on those before it shows in its own row."""
+    return (factor**2 * variances[..., None, :]).sum(-1)
+
+
 def safe_inverse_factor(matrix: Square) -> Square:
     """`inverse_factor`, of a slightly raised diagonal where rounding has hidden the rank."""
     size, variances = matrix.shape[-1], diagonal(matrix)

@@ -18,7 +18,7 @@ from .chunks import Chunk, Span
 from .device import DeviceRows
 from .joining import joined
 from .limits import require_room
-from .rows import AbstractRows, Block, Stage, add, as_pytree, bucket
+from .rows import AbstractRows, Block, Stage, add, as_pytree, bucket, zeroed
 from .threads import in_threads
 from .tiles import Tiles
 from .tracing import compiled, float_dtype, jitted
@@ -50,11 +50,7 @@ def _whole(rows: DeviceRows) -> Block:
 
 def _cleared(block: Block) -> Block:
     """The padding of a chunk is arbitrary."""
-
-    def cleared(array: Array) -> Array:
-        return jnp.where(jnp.expand_dims(block.weight == 0, range(1, array.ndim)), 0, array)
-
-    return jax.tree.map(cleared, block)
+    return jax.tree.map(functools.partial(zeroed, block.weight == 0), block)
 
 
 def _whole_labels(block: Block) -> Block:

@@ -5,9 +5,9 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .cholesky import diagonal
+from .covariance import Matrix
 from .lapack import singly
 
-Matrix = Float[Array, "features features"]
 Rows = Float[Array, "rank features"]
 
 

@@ -162,7 +162,7 @@ def _class_means(
     # their size for the price of one more row in a product; their maximum would take a pass.
     probe = np.random.default_rng(0).uniform(0.5, 1, (1, len(x))).astype(x.dtype) / len(x)
     if many:
-        totals = jax.ops.segment_sum(shifted * weight[:, None], y, num_classes)
+        totals = _class_totals(shifted, y, weight, num_classes)
         size = combine(jnp.asarray(probe), shifted)[0]
     else:
         products = jnp.concatenate([member, probe]) @ shifted

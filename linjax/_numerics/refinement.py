@@ -95,7 +95,7 @@ def begin(covariance: Covariance) -> tuple[Covariance, Refinement]:
 
 def _is_rough(factor: Matrices, matrices: Matrices, mean: float) -> Bool[Array, ""]:
     """Whether variances are inflated past `mean`, or far past it for one column among many."""
-    each = (factor**2 * diagonal(matrices)[:, None]).sum(2)
+    each = cholesky.row_inflations(factor, diagonal(matrices))
     return (each.mean(1).max() > mean) | (each.max() > 50)
 
 

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Bool
 
@@ -42,6 +43,11 @@ Stage = Callable[[Block], Block]
 def add(a: T, b: T) -> T:
     """Add two pytrees."""
     return jax.tree.map(operator.add, a, b)
+
+
+def zeroed(deleted: Bool[Array, " rows"], array: Array) -> Array:
+    """`array` with zeros in its `deleted` rows, whatever they held."""
+    return jnp.where(deleted.reshape(-1, *(1,) * (array.ndim - 1)), 0, array)
 
 
 def as_pytree(function: Callable[..., T]) -> Callable[..., T]:

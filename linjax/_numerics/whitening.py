@@ -140,9 +140,8 @@ def _first_attempt(sums: Sums, blend: Blend, *, need: Need, slack: int) -> _Atte
     factor, variances = cholesky.inverse_factor(matrices), diagonal(matrices)
     noise += len(scale) * epsilon() ** 2 * variances.mean(0)  # That of a sum over the columns.
     error = epsilon() * inflation(factor, variances).max()
-    # A column that depends on those before it shows in its own row of the factor. The tests are
-    # written so that a failed factorisation, which is NaN, fails them.
-    worst = epsilon() * (factor**2 * variances[:, None]).sum(2).max()
+    worst = epsilon() * cholesky.row_inflations(factor, variances).max()
+    # Written so that a failed factorisation, which is NaN, is not regular.
     regular = (worst + inflation(factor, noise).max() < 0.01) & (error < 0.3)
     excess = _excess_error(sums, scale, matrices, factor, need)
     bad_data = ~jnp.isfinite(variances.sum())  # Reported by the model; more passes won't help.

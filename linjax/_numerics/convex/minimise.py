@@ -88,10 +88,10 @@ def _find(rows: AbstractRows, task: Task) -> tuple[_End, Any]:
     if plan is None or task.l1 is not None or task.family.quadratic or (is_eager() and not task.l2):
         return _in_span(rows, task)
     scouted = _follow(plan, rows, task._replace(known=None))
-    easy, start = scouted[0].converged, _resumed(task.start, scouted[0])
+    easy = scouted[0].converged
 
     def in_full() -> tuple[_End, Inverse]:
-        return _in_span(rows, task._replace(start=start))
+        return _in_span(rows, task._replace(start=_resumed(task.start, scouted[0])))
 
     if is_eager():
         return scouted if easy else in_full()
