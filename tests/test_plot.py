@@ -1,6 +1,7 @@
 """The pictures show the models' own numbers, and users' names as they were typed."""
 
 import io
+import itertools
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from data import blobs
 from matplotlib.colors import to_rgb
 from matplotlib.contour import ContourSet
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.spatial.distance import pdist
 
 import linjax as lj
 from linjax import plot
@@ -108,8 +110,62 @@ def test_a_map_keeps_the_chi_square_distance_and_the_names():
 
 def test_a_map_of_items_shows_their_categories():
     model = lj.solve(lj.QuantificationIII((3,) * 4, num_components=2), np.digitize(X, [0, 1])).model
-    (points,) = plot.correspondence_map(model).collections
-    assert_array_equal(points.get_offsets(), model.category_coordinates)
+    items = plot.correspondence_map(model).collections
+    points = np.concatenate([item.get_offsets() for item in items])
+    assert_array_equal(points, model.category_coordinates)
+
+
+def assert_apart(texts):
+    boxes = [text.get_window_extent() for text in texts]
+    assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
+
+
+@pytest.mark.parametrize("size", [None, (6, 5)], ids=["its own figure", "resized"])
+def test_a_crowded_map_shows_each_name_clear_of_the_others_in_its_items_colour(size):
+    rng, levels = np.random.default_rng(0), (2, 3, 4, 5, 4, 3, 5)
+    codes = rng.integers(levels, size=(600, 7))
+    codes[:, 3], codes[:, 4] = codes[:, 6], codes[:, 2]  # The other items crowd the middle.
+    model = lj.solve(lj.QuantificationIII(levels, num_components=2), codes).model
+    ax = plot.correspondence_map(model, item_names="abcdefg")
+    if size:
+        ax.figure.set_size_inches(size)
+    ax.figure.canvas.draw()
+    assert sum(text.get_visible() for text in ax.texts) == 26
+    assert_apart(ax.texts)
+    colour = {text.get_text(): to_rgb(text.get_color()) for text in ax.texts}
+    for column, item in enumerate(np.repeat(range(7), levels)):
+        assert colour[f"column {column}"] == to_rgb(f"C{item}")
+    assert set("abcdefg") <= drawn_texts(ax)
+
+
+def cielab(rgb):
+    linear = np.where(rgb > 0.04045, ((rgb + 0.055) / 1.055) ** 2.4, rgb / 12.92)
+    to_xyz = np.array([[41.24, 35.76, 18.05], [21.26, 71.52, 7.22], [1.93, 11.92, 95.05]])
+    x, y, z = np.cbrt(linear @ to_xyz.T / to_xyz.sum(1)).T
+    return np.column_stack([116 * y - 16, 500 * (x - y), 200 * (y - z)])
+
+
+@pytest.mark.parametrize("classes", [11, 26])
+def test_many_classes_have_colours_that_can_be_told_apart(classes):
+    x, labels = blobs(5, 2, classes)
+    ax = plot.projection(fisher(x, labels), x, labels)
+    shown = [group.get_facecolor()[0, :3] for group in ax.collections]
+    assert pdist(cielab(np.array(shown))).min() > 15  # About 2.3 is just noticeable.
+    assert len(ax.get_legend().get_texts()) == classes
+
+
+@pytest.mark.parametrize("unit", [30, 1, 0.1, 0.01])
+@pytest.mark.parametrize("given", [False, True], ids=["its own figure", "given axes"])
+def test_forty_odds_ratios_have_names_apart_and_a_tick_at_one(unit, given):
+    rng = np.random.default_rng(0)
+    x, labels = unit * rng.standard_normal((400, 40)), rng.integers(2, size=400)
+    table = lj.summary(lj.solve(lj.LogisticRegression(40, 2), x, labels).model, x, labels)
+    ax = plot.odds_ratios(table, ax=plt.subplots()[1] if given else None)
+    ax.figure.draw_without_rendering()
+    assert_apart(ax.get_yticklabels())
+    assert_apart(ax.get_xticklabels())
+    assert given or ax.get_yticklabels()[0].get_size() == 10
+    assert "1" in [label.get_text() for label in ax.get_xticklabels()]
 
 
 @pytest.mark.filterwarnings("ignore::linjax.ConvergenceWarning")

@@ -3,9 +3,11 @@
 from collections.abc import Iterable
 from typing import Any, Literal
 
+import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
+from matplotlib.font_manager import FontProperties
+from matplotlib.ticker import MaxNLocator, NullLocator
 
 from .._analysis.table import RATIOS, Summary
 from .._core.model import require_choice
@@ -131,20 +133,37 @@ def odds_ratios(
     ratios = np.atleast_2d(np.asarray(summary.odds_ratio, float))[:, 1:]
     intervals = np.exp(np.asarray(summary.interval, float).reshape(len(ratios), -1, 2)[:, 1:])
     classes = read_names("class_names", class_names, len(ratios) + 1, "class")
-    ax, places = axes_or_new(ax), np.arange(len(names))
+    # Inches: the names' width, and a line of text or a bar for each class, whichever is taller.
+    width, line = 4.5 + 0.08 * max(map(len, names), default=0), max(0.2, 0.1 * len(ratios))
+    ax, places = axes_or_new(ax, (width, min(1 + line * len(names), 100))), np.arange(len(names))
     for k, colour in enumerate(colours(len(ratios))):
         at = places + 0.6 * (k - (len(ratios) - 1) / 2) / len(ratios)
         label = f"{classes[k + 1]} against {classes[0]}" if len(ratios) > 1 else None
         ax.hlines(at, intervals[k, :, 0], intervals[k, :, 1], color=colour)
-        ax.scatter(ratios[k], at, color=colour, label=label, zorder=3)
+        ax.scatter(ratios[k], at, s=20, color=colour, label=label, zorder=3)
     for place in places[np.isnan(ratios).all(0)]:
         ax.text(1, place, " not identified", va="center", color="0.4", fontsize="small")
     ax.axvline(1, **GUIDE)
     ax.set(xscale="log", xlabel=title, ylim=(len(names) - 0.5, -0.5))
-    low, high = ax.get_xlim()
-    if high < 1000 * low:  # Powers of ten would be too few.
-        steps = LogLocator(subs=(1, 2, 5)) if high > 10 * low else MaxNLocator(6)
-        ax.xaxis.set(major_locator=steps, major_formatter="{x:g}", minor_formatter=NullFormatter())
+    ax.set_xticks(_ratio_ticks(*ax.get_xlim()))
+    ax.xaxis.set(major_formatter="{x:g}", minor_locator=NullLocator())
     ax.set_yticks(places, names, **PLAIN)
-    add_legend(ax)
+    ax.grid(axis="y", color="0.92")
+    ax.set_axisbelow(True)
+    room = 0.85 * 72 * ax.bbox.height / ax.figure.dpi / max(len(names), 1)  # In points, a name.
+    if room < FontProperties(size=mpl.rcParams["ytick.labelsize"]).get_size():
+        ax.tick_params(axis="y", labelsize=room)
+    add_legend(ax, beside=True)
     return ax
+
+
+def _ratio_ticks(low: float, high: float) -> np.ndarray:
+    """Round ratios from `low` to `high`, one of which is 1."""
+    if high < 10 * low:
+        ticks = 1 + np.asarray(MaxNLocator(6, steps=[1, 2, 5]).tick_values(low - 1, high - 1))
+    elif high < 1000 * low:
+        ticks = np.outer(10.0 ** np.arange(-3, 3), [1, 2, 5]).ravel()
+    else:
+        powers = MaxNLocator(7, integer=True).tick_values(*np.log10([low, high]))
+        ticks = 10.0 ** np.clip(powers, -300, 300)
+    return ticks[(low <= ticks) & (ticks <= high)]

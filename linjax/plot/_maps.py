@@ -11,7 +11,8 @@ from matplotlib.ticker import MaxNLocator
 
 from .._models.correspondence import CorrespondenceAnalysis
 from .._models.multiple_correspondence import QuantificationIII
-from ._drawing import GUIDE, PLAIN, add_legend, axes_or_new, colours, read_names
+from ._drawing import GUIDE, add_legend, axes_or_new, colours, name_axes, read_names
+from ._labels import Labels
 
 _MARKERS = "os^Dv<>"
 _HATCHED: dict[str, Any] = {"edgecolor": "0.45", "linewidth": 0}
@@ -76,7 +77,7 @@ def decision_regions(
             ax.contour(*mesh, inside, [0.5], colors="0.35", linewidths=0.7)
     _scatter(ax, points, codes, names)
     if hasattr(X, "columns"):
-        _name_axes(ax, list(map(str, X.columns)))
+        name_axes(ax, list(map(str, X.columns)))
     add_legend(ax)
     return ax
 
@@ -123,29 +124,32 @@ def projection(
         _scatter(ax, points, codes, names)
     else:
         _histograms(ax, points[:, 0], codes, names)
-    _name_axes(ax, [*titles, "Rows"])
+    name_axes(ax, [*titles, "Rows"])
     add_legend(ax)
     return ax
 
 
 def correspondence_map(
-    model: CorrespondenceAnalysis | QuantificationIII,
+    model: Any,
     *,
     row_names: Iterable[Any] | None = None,
     column_names: Iterable[Any] | None = None,
+    item_names: Iterable[Any] | None = None,
     components: Sequence[int] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Draw a table's rows and columns together, both in principal coordinates.
 
     The distance between two rows, or two columns, is the part of their chi-square distance that
-    lies in the axes shown. A row and a column share only a direction.
+    lies in the axes shown. A row and a column share only a direction. Names never overlap: if
+    room runs out, it goes to the points that contribute most to the axes.
 
     Args:
         model: A fitted `CorrespondenceAnalysis`; or a `QuantificationIII`, which keeps only its
-            columns: the categories of all the items, in order.
+            columns: the categories of all the items, in order. An estimator brings its own names.
         row_names: A name for each row, such as a frame's `index`.
         column_names: A name for each column.
+        item_names: For `QuantificationIII`, a name for each item, whose categories share a colour.
         components: The one or two axes to show, counted from 0. By default the leading ones.
         ax: Where to draw.
 
@@ -158,42 +162,48 @@ def correspondence_map(
         plot.correspondence_map(model, row_names="abc", column_names="xyz")
         ```
     """
-    if isinstance(model, CorrespondenceAnalysis):
-        sides = [("row", model.rows, row_names), ("column", model.columns, column_names)]
-    elif isinstance(model, QuantificationIII) and row_names is None:
-        sides = [("column", model.categories, column_names)]
+    module = getattr(model, "model_", model)
+    if isinstance(module, CorrespondenceAnalysis):
+        sides = module.rows, module.columns
+        groups, sizes = ["rows", "columns"], [len(side.masses) for side in sides]
+        names = _own_names(model, "row", row_names, sizes[0])
+        names += _own_names(model, "column", column_names, sizes[1])
+    elif isinstance(module, QuantificationIII) and row_names is None:
+        sides, sizes = (module.categories,), module.levels
+        groups = _own_names(model, "item", item_names, len(sizes))
+        names = _own_names(model, "column", column_names, sum(sizes))
     else:
         raise TypeError(
-            "A map needs a CorrespondenceAnalysis, or a QuantificationIII and no row_names. For "
-            "rows of data, use projection."
+            "A map needs a fitted CorrespondenceAnalysis, or a QuantificationIII and no row_names. "
+            "For rows of data, use projection."
         )
-    eigenvalues = np.asarray(model.eigenvalues)
-    shown = _read_components(components, len(eigenvalues))
-    ax = axes_or_new(ax)
-    padding = ((0, 0), (0, 2 - len(shown)))
-    places = [np.pad(np.asarray(side.coordinates)[:, shown], padding) for _, side, _ in sides]
-    everything = np.concatenate(places)
-    for (side, _, given), points, colour, marker in zip(
-        sides, places, colours(2), "o^", strict=False
-    ):
-        names = read_names(f"{side}_names", given, len(points), side)
-        ax.scatter(*points.T, color=colour, marker=marker, label=f"{side}s", zorder=3)
-        for name, point in zip(names, points, strict=True):
-            # A name goes on the side away from the nearest point; if level, a row's goes above.
-            away = point - everything
-            rise = away[np.argpartition((away**2).sum(1), 1)[:2], 1].sum()
-            _name_point(ax, name, point, colour, above=rise > 0 if rise else side == "row")
+    shown = _read_components(components, len(module.eigenvalues))
+    points = np.concatenate([np.asarray(side.coordinates)[:, shown] for side in sides])
+    points = np.pad(points, ((0, 0), (0, 2 - len(shown))))
+    masses = np.concatenate([side.masses for side in sides])
+
+    # The figure's area grows with the number of names, up to a width of 16 inches.
+    ax = axes_or_new(ax, np.minimum(1.4 * len(points) ** 0.5, 16) * np.array([1, 0.75]))
+    group, palette = np.repeat(np.arange(len(sizes)), sizes), colours(len(sizes))
+    _scatter(ax, points, group, groups)
     ax.axhline(0, **GUIDE)
     ax.axvline(0, **GUIDE)
-    room = 0.1 * np.ptp(everything, axis=0).max()  # For the outermost names.
-    ax.update_datalim([everything.min(0) - room, everything.max(0) + room])
+    room = 0.1 * np.ptp(points, axis=0).max()  # For the outermost names.
+    ax.update_datalim([points.min(0) - room, points.max(0) + room])
     ax.autoscale_view()
     ax.set_aspect("equal", adjustable="datalim")
-    shares = eigenvalues / (float(model.total_inertia) or 1)
-    _name_axes(ax, [f"Axis {s + 1} ({shares[s]:.1%} of the inertia)" for s in shown])
-    if len(sides) > 1:
-        add_legend(ax)
+    shares = np.asarray(module.eigenvalues) / (float(module.total_inertia) or 1)
+    name_axes(ax, [f"Axis {s + 1} ({shares[s]:.1%} of the inertia)" for s in shown])
+    add_legend(ax, beside=True)
+    order = np.argsort(-masses * (points**2).sum(1), kind="stable")
+    Labels(ax, points[order], [names[i] for i in order], [palette[k] for k in group[order]])
     return ax
+
+
+def _own_names(model: Any, kind: str, given: Iterable[Any] | None, count: int) -> list[str]:
+    """The names that were given, or else those that an estimator found in its frame."""
+    names = getattr(model, f"{kind}_names_", None) if given is None else given
+    return read_names(f"{kind}_names", names, count, kind)
 
 
 def _read_components(components: Sequence[int] | None, count: int) -> list[int]:
@@ -223,7 +233,7 @@ def _read_classes(
 
 
 def _scatter(ax: Axes, points: np.ndarray, codes: np.ndarray | None, names: list[str]) -> None:
-    size = np.clip(6000 / len(points), 4, 22)
+    size = np.clip(12_000 / len(points), 4, 30)
     style: dict[str, Any] = {"s": size, "edgecolors": "white", "linewidths": size / 60, "zorder": 3}
     if codes is None:
         ax.scatter(*points.T, color="0.3", **style)
@@ -243,14 +253,3 @@ def _histograms(ax: Axes, values: np.ndarray, codes: np.ndarray | None, names: l
     for k, (name, colour) in enumerate(zip(names, colours(len(names)), strict=True)):
         counts = np.histogram(values[codes == k], edges)[0]
         ax.stairs(counts, edges, fill=True, color=colour, alpha=0.6, label=name)
-
-
-def _name_point(ax: Axes, name: str, point: Any, colour: Any, *, above: bool) -> None:
-    offset, edge = ((0, 5), "bottom") if above else ((0, -5), "top")
-    style = PLAIN | {"ha": "center", "va": edge, "color": colour, "fontsize": "small"}
-    ax.annotate(name, point, offset, textcoords="offset points", **style)
-
-
-def _name_axes(ax: Axes, titles: list[str]) -> None:
-    for set_title, title in zip((ax.set_xlabel, ax.set_ylabel), titles, strict=False):
-        set_title(title, **PLAIN)
