@@ -15,7 +15,7 @@ import numpy as np
 from sklearn import linear_model
 
 import linjax as lj
-from linjax._numerics.host import HostRows
+from linjax._data.host import HostRows
 
 from . import matches
 from .datasets import clusters, synthetic

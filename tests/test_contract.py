@@ -17,7 +17,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import linjax as lj
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
 
 STEPS = 1500
 ADAM = optax.adam(optax.cosine_decay_schedule(0.05, STEPS), b2=0.99)

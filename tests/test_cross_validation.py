@@ -7,11 +7,10 @@ from data import blobs, mixing
 from numpy.testing import assert_allclose, assert_array_equal
 
 import linjax as lj
-from linjax._core.inputs import read_block
+from linjax._data.inputs import read_block
 from linjax._fitting import held_out
 from linjax._fitting.folds import read_folds
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
 
 X, y = blobs(30, 4, 3, shift=1.5)
 WEIGHT, FOLDS = 1.0 + np.arange(90) % 4, np.arange(90) % 3

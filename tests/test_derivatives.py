@@ -13,7 +13,7 @@ from jax.flatten_util import ravel_pytree
 
 import linjax as lj
 
-pytestmark = pytest.mark.usefixtures("x64", "unoptimised")
+pytestmark = pytest.mark.usefixtures("x64")
 
 
 def dataset(kind, classes):

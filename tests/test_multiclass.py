@@ -13,7 +13,7 @@ from scipy.special import softmax
 from sklearn import linear_model, multiclass
 
 import linjax as lj
-from linjax._numerics import stacks
+from linjax._data import stacks
 
 X, y = blobs(30, 4, 3, shift=1.5)
 LOGISTIC, SQUARES = lj.LogisticRegression(4, 2), lj.LeastSquaresClassifier(4, 2)

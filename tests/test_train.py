@@ -19,7 +19,6 @@ from linjax._numerics.shuffle import shuffled
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::linjax.ConvergenceWarning"),
-    pytest.mark.usefixtures("unoptimised"),
 ]
 
 X, y = THREE

@@ -7,15 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from .._backend import compiled, is_eager
 from .._core.geometry import Hyperplane
-from .._core.inputs import read_rows
 from .._core.running import report, run
-from .._core.schema import Classes, Schema
 from .._core.solution import Solution, conclude, sums_status
+from .._data.inputs import read_rows
+from .._data.schema import Classes, Schema
 from .._fitting.solve import solve
 from .._models.criterion import Criterion, CriterionDiscriminant
 from .._numerics.moments import Sums, class_sums
-from .._numerics.tracing import compiled, is_eager
 from .leverage import as_matrix
 
 

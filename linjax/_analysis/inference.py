@@ -8,18 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from .._backend import epsilon, is_eager
 from .._core.model import Options, replace
 from .._core.running import explain, run
 from .._core.solution import Status, code, is_failure
+from .._data.limits import require_room
+from .._data.rows import AbstractRows, Block
 from .._fitting.solve import fit
 from .._models.expansion import BasisExpansion
 from .._models.glm import GLM
 from .._models.logistic import LogisticRegression
 from .._models.tally import tally
 from .._numerics.convex.problem import AbstractFamily, Linear, scores_of
-from .._numerics.limits import require_room
-from .._numerics.rows import AbstractRows, Block
-from .._numerics.tracing import epsilon, is_eager
 from . import information, student
 from .information import Coordinates, Information, Matrix
 from .table import RATIOS, Summary

@@ -8,9 +8,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from .._backend import attach, compiled, epsilon, is_eager, loop, tracing
 from .._core.model import AbstractClassifier, Options, class_scores
 from .._core.running import report, run
 from .._core.solution import Solution, conclude
+from .._data.rows import AbstractRows, Block
 from .._fitting.solve import fit
 from .._models.lda import LinearDiscriminantAnalysis
 from .._models.least_squares import LeastSquaresClassifier
@@ -21,9 +23,8 @@ from .._numerics import wide
 from .._numerics.covariance import Blend
 from .._numerics.discriminant import within_blend
 from .._numerics.gaussian import class_means
+from .._numerics.guarded import positive_or_one, root
 from .._numerics.moments import Sums, class_sums
-from .._numerics.rows import AbstractRows, Block
-from .._numerics.tracing import attach, compiled, epsilon, is_eager, positive_or_one, precise, root
 from .leverage import Frame, narrowed, whitened_frame
 
 Scores = Float[Array, "rows classes"]
@@ -118,7 +119,7 @@ def _coded(
     return class_scores(model._coded(t - residuals, priors)).T
 
 
-@precise
+@tracing
 def _primal_update(
     block: Block, model: LeastSquaresClassifier, counts: Array, frame: Frame, products: Array
 ) -> Updated:
@@ -167,7 +168,7 @@ def _centroids(sums: Sums, frame: Frame) -> tuple[Array, Array]:
     return frame.vectors(means - means.mean(0)), sums.counts
 
 
-@precise
+@tracing
 def _discriminant_update(block: Block, frame: Frame, centroids: Array, counts: Array) -> Updated:
     """Without a row, its class mean moves away from it, and the scatter loses a rank-one term."""
     z, own, others = frame.coordinates(block), centroids[block.y], counts[block.y, None] - 1
@@ -218,7 +219,7 @@ def _with_refits(
         return jnp.where(row[:, None], _refit(*fixed, row), state[0]), state[1] & ~row
 
     start = lax.stop_gradient(scores), unsure
-    return attach(rows.loop(lambda state: state[1].any(), refit_one, start)[0], scores)
+    return attach(loop(lambda state: state[1].any(), refit_one, start)[0], scores)
 
 
 def _refit(rows: AbstractRows, model: Any, keywords: dict, row: Any) -> Float[Array, " classes"]:

@@ -7,16 +7,16 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
-from .._core.inputs import as_array, read_rows, require_shape
+from .._backend import compiled, tracing
 from .._core.running import report, run
-from .._core.schema import Schema
 from .._core.solution import Solution, conclude, sums_status
+from .._data.inputs import as_array, read_rows, require_shape
+from .._data.limits import require_room
+from .._data.rows import AbstractRows, Block
+from .._data.schema import Schema
 from .._numerics import wide
 from .._numerics.covariance import Blend
-from .._numerics.limits import require_room
 from .._numerics.moments import Sums, class_sums, own
-from .._numerics.rows import AbstractRows, Block
-from .._numerics.tracing import compiled, precise
 from .._numerics.whitening import Whitening, whiten
 
 
@@ -81,12 +81,12 @@ def _measure(function: Any, x: Any) -> Array:
     return values
 
 
-@precise
+@tracing
 def _leverage(block: Block, frame: Frame) -> Float[Array, " rows"]:
     return jnp.minimum(frame.leverage(frame.coordinates(block)), 1)
 
 
-@precise
+@tracing
 def _hat_root(block: Block, frame: Frame) -> Float[Array, "rows columns"]:
     z = jnp.pad(frame.coordinates(block), ((0, 0), (1, 0)), constant_values=1)
     return z / jnp.sqrt(frame.total)
@@ -122,4 +122,4 @@ def hat_matrix(X: Any) -> Float[Array, "rows rows"]:
     x = as_matrix(X)
     require_room("The hat matrix", (len(x), len(x)), "Use leverage for its diagonal.")
     root = _measure(_hat_root, x)
-    return jax.device_put(precise(lambda: root @ root.T)())
+    return jax.device_put(tracing(lambda: root @ root.T)())

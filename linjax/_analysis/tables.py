@@ -6,12 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from .._core.inputs import as_array, require_shape, rows_of
+from .._backend import compiled, float_dtype, is_eager
 from .._core.running import explain
-from .._core.schema import NON_NEGATIVE, Schema
-from .._numerics.limits import require_room
-from .._numerics.rows import Block
-from .._numerics.tracing import compiled, float_dtype, is_eager, positive_or_one
+from .._data.inputs import as_array, require_shape, rows_of
+from .._data.limits import require_room
+from .._data.rows import Block
+from .._data.schema import NON_NEGATIVE, Schema
+from .._numerics.guarded import positive_or_one
 
 
 def cross_coefficients(table: Float[ArrayLike, "rows columns"]) -> Float[Array, "rows rows"]:

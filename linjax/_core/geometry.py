@@ -4,8 +4,8 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from .._numerics.tracing import float_dtype
-from .inputs import as_array, require_shape
+from .._backend import float_dtype
+from .._data.inputs import as_array, require_shape
 
 
 class Hyperplane(eqx.Module):

@@ -4,13 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Bool
 
-from .._numerics.tracing import float_dtype
-from .schema import NON_NEGATIVE, UNIT_INTERVAL
+from .._backend import (
+    float_dtype,
+    xp,
+)
+from .._data.schema import NON_NEGATIVE, UNIT_INTERVAL
 
 _DOMAINS = {
     "l2": NON_NEGATIVE,
@@ -69,7 +71,7 @@ def _read(name: str, value: Any, default: Any) -> Any:
 
 def in_range(keywords: Mapping[str, Any]) -> Bool[Array, ""]:
     """Whether the keywords are allowed, for those that were traced when they were read."""
-    allowed = jnp.array(True)
+    allowed = xp.array(True)
     for name, value in keywords.items():
         if value is not None and value is not AUTO:
             allowed &= _DOMAINS[name].contains(value)

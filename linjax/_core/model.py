@@ -7,20 +7,25 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from .._numerics.moments import Scatter, Sums, project
-from .._numerics.rows import AbstractRows
-from .._numerics.tracing import is_eager
-from .faults import row_of
+from .._backend import (
+    dispatched,
+    xp,
+)
+from .._data.batches import is_batches
+from .._data.design import project
+from .._data.faults import row_of
+from .._data.inputs import as_design, as_rows, read_rows, readable
+from .._data.rows import AbstractRows
+from .._data.schema import Schema
+from .._numerics.guarded import log_softmax, softmax
+from .._numerics.moments import Scatter, Sums
 from .geometry import Hyperplane
-from .inputs import as_array, read_rows
 from .keywords import in_range, read_keywords
 from .running import per_row, run
-from .schema import Schema
 from .solution import Solution
 
 
@@ -37,8 +42,7 @@ class AbstractModel(eqx.Module):
     """Parameters, a loss, and its exact minimiser.
 
     The private methods take rows that have been through `_schema`, and keywords that have been
-    through `read_keywords`. They never raise on data, and run under both runners: outside passes
-    and `compiled` steps they do no arithmetic, or each operation would be compiled on its own.
+    through `read_keywords`. They never raise on data, and run on both back ends.
     """
 
     _schema: eqx.AbstractVar[Schema]
@@ -85,14 +89,20 @@ class AbstractModel(eqx.Module):
     def loss(
         self, X: Any, y: Any = None, *, sample_weight: Any = None, **keywords: Any
     ) -> Float[Array, ""]:
-        """The function that `solve` and `train` minimise. NaN if a label is out of range."""
+        """The function that `solve` and `train` minimise. NaN if a label is out of range.
+
+        Like the scores, it takes features with any leading axes, or a single row.
+        """
+        if self._schema.width is not None and not is_batches(X, y):
+            X, y, sample_weight, offset = as_rows(X, y, sample_weight, keywords.get("offset"))
+            keywords |= {} if offset is None else {"offset": offset}
         rows, checked = self._read(X, y, sample_weight, keywords, fitting=False)
-        return jnp.asarray(run(_loss, rows, self, checked))
+        return run(_loss, rows, self, checked)
 
 
 def _loss(rows: AbstractRows, model: AbstractModel, keywords: dict[str, Any]) -> Array:
     loss = model._loss(rows, **model._resolve(rows, keywords))
-    return loss if is_eager() else loss * jnp.where(in_range(keywords), 1, jnp.nan)
+    return loss * xp.where(in_range(keywords), 1, xp.nan)
 
 
 class AbstractClosedForm(AbstractModel):
@@ -126,24 +136,24 @@ class AbstractClassifier(AbstractModel):
         self, x: Float[ArrayLike, "*batch features"], *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "*batch classes"]:
         """The scores. `key` is unused, so that the model fits in `eqx.nn.Sequential`."""
-        return per_row(_scores, self._predictor(), x)
+        return per_row(_scores, self, x)
 
     def predict(self, X: Float[ArrayLike, "*batch features"]) -> Int[Array, "*batch"]:
         """The class of highest score, with ties going to the larger label.
 
         On NaN scores it raises when called eagerly, and gives -1 when traced.
         """
-        labels = per_row(_predict, self._predictor(), X, on_device=False)
-        if not isinstance(labels, Tracer) and labels.size and labels.min() < 0:
-            _refuse_nan_scores(self, X, labels)
-        return jax.device_put(labels) if isinstance(labels, np.ndarray) else labels
+        labels = per_row(_predict, self, X)
+        if not isinstance(labels, Tracer) and labels.size and readable(labels).min() < 0:
+            _refuse_nan_scores(X, readable(labels))
+        return labels
 
 
 def last_argmax(scores: Float[Array, "rows classes"]) -> Int[Array, " rows"]:
     """The last position of each row's maximum, or -1 if the row has a NaN."""
-    scores, labels = scores.T, jnp.arange(scores.shape[1], dtype=scores.dtype)[:, None]
-    best = jnp.where(scores == scores.max(0), labels, -1).max(0)
-    return jnp.where(jnp.isnan(scores).any(0), -1, best).astype(jnp.int32)
+    scores, labels = scores.T, xp.arange(1, scores.shape[1] + 1, dtype=scores.dtype)[:, None]
+    best = ((scores == scores.max(0)) * labels).max(0) - 1
+    return xp.where(xp.isnan(scores).any(0), -1, best).astype(xp.int32)
 
 
 def _scores(model: AbstractClassifier, x: Array) -> Array:
@@ -154,9 +164,9 @@ def _predict(model: AbstractClassifier, x: Array) -> Array:
     return last_argmax(model._contrasts(x))
 
 
-def _refuse_nan_scores(model: AbstractClassifier, X: Any, labels: Any) -> None:
+def _refuse_nan_scores(X: Any, labels: Any) -> None:
     row = int(labels.ravel().argmin())
-    x = as_array("X", X)
+    x = as_design(X)
     values = row_of(x if labels.ndim == 1 else x.reshape(labels.size, -1), row)
     bad = np.flatnonzero(~np.isfinite(values.astype(np.float64)))
     cause = "the model's parameters are not finite, or the scores overflow"
@@ -172,21 +182,21 @@ class AbstractProbabilisticClassifier(AbstractClassifier):
         self, X: Float[ArrayLike, "*batch features"]
     ) -> Float[Array, "*batch classes"]:
         """The logarithm of each class's probability."""
-        return per_row(_log_probabilities, self._predictor(), X)
+        return per_row(_log_probabilities, self, X)
 
     def predict_proba(
         self, X: Float[ArrayLike, "*batch features"]
     ) -> Float[Array, "*batch classes"]:
         """Each class's probability."""
-        return per_row(_probabilities, self._predictor(), X)
+        return per_row(_probabilities, self, X)
 
 
 def _log_probabilities(model: AbstractClassifier, x: Array) -> Array:
-    return jax.nn.log_softmax(model._contrasts(x))
+    return log_softmax(model._contrasts(x))
 
 
 def _probabilities(model: AbstractClassifier, x: Array) -> Array:
-    return jax.nn.softmax(model._contrasts(x))
+    return softmax(model._contrasts(x))
 
 
 class AbstractLinearClassifier(AbstractClassifier):
@@ -205,8 +215,13 @@ class AbstractLinearClassifier(AbstractClassifier):
                 f"A boundary needs two different classes from 0 to {self.num_classes - 1}, not "
                 f"{i} and {j}."
             )
-        weight, bias = class_scores(self.weight), class_scores(self.bias)
-        return Hyperplane(weight[i] - weight[j], bias[i] - bias[j])
+        return Hyperplane(*_difference(self, i, j))
+
+
+@dispatched
+def _difference(model: AbstractLinearClassifier, i: int, j: int) -> tuple[Array, Array]:
+    weight, bias = class_scores(model.weight), class_scores(model.bias)
+    return weight[i] - weight[j], bias[i] - bias[j]
 
 
 def linear_scores(
@@ -218,14 +233,14 @@ def linear_scores(
 
 def class_scores(outputs: Float[Array, "outputs ..."]) -> Float[Array, "classes ..."]:
     """Put the zero score of class 0 beside a single output."""
-    return jnp.concatenate([jnp.zeros_like(outputs), outputs]) if len(outputs) == 1 else outputs
+    return xp.concatenate([xp.zeros_like(outputs), outputs]) if len(outputs) == 1 else outputs
 
 
 def replace(model: Any, **leaves: Any) -> Any:
     """A copy of `model` with the named fields replaced."""
-    return eqx.tree_at(
-        lambda m: [getattr(m, name) for name in leaves], model, list(leaves.values())
-    )
+    copy = object.__new__(type(model))  # `eqx.tree_at` takes as long as a small fit.
+    vars(copy).update(vars(model), **leaves)
+    return copy
 
 
 def require_count(name: str, value: Any, least: int) -> int:

@@ -5,13 +5,20 @@ from typing import Any, Generic, Self, TypeVar
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from .._backend import (
+    dispatched,
+    known,
+    select,
+    xp,
+)
 from .._numerics.moments import Sums
 
 Model = TypeVar("Model")
+
+_SHOWN_COLUMNS = 10
 
 
 class ConvergenceWarning(UserWarning):
@@ -56,6 +63,11 @@ class Status(eqx.Enumeration):
         "The columns are collinear, or their condition number is too high for moments from one "
         "pass. Give solve the rows themselves, add l2, or turn on float64."
     )
+    unresolved = (
+        "The fit depends on differences, within a column or between columns, that are too small "
+        "beside the values for the floats to hold. Subtract any large offset, replace sentinel "
+        "values, or turn on float64 with jax.config.update('jax_enable_x64', True)."
+    )
 
 
 def code(status: Status) -> Any:
@@ -70,14 +82,14 @@ def is_failure(status: Status) -> Bool[Array, "..."]:
 
 def worst(*statuses: Status) -> Status:
     """The gravest of several statuses, each of which may be a batch."""
-    return jax.tree.map(lambda *codes: jnp.stack([jnp.max(c) for c in codes]).max(), *statuses)
+    return jax.tree.map(lambda *codes: xp.stack([xp.max(c) for c in codes]).max(), *statuses)
 
 
 def first_of(*cases: tuple[ArrayLike, Status], otherwise: Status = Status.converged) -> Status:
     """The status of the first case that holds."""
     status = otherwise
     for holds, result in reversed(cases):
-        status = jax.tree.map(lambda a, b, holds=holds: jnp.where(holds, a, b), result, status)
+        status = select(holds, result, status)
     return status
 
 
@@ -86,8 +98,8 @@ def data_status(
 ) -> Status:
     """Judge data by its total weight in each class, and by whether its features are finite."""
     return first_of(
-        (~jnp.isfinite(counts.sum()), Status.bad_labels),
-        (~jnp.asarray(finite), Status.bad_features),
+        (~xp.isfinite(counts.sum()), Status.bad_labels),
+        (xp.logical_not(finite), Status.bad_features),
         ((counts > 0).sum() < min(len(counts), 2), Status.too_few_classes),
         otherwise=otherwise,
     )
@@ -97,8 +109,18 @@ def sums_status(
     sums: Sums, counts: Array | None = None, *, otherwise: Status = Status.converged
 ) -> Status:
     """Judge data by its moments, into which a NaN or an infinity anywhere finds its way."""
-    finite = jnp.isfinite(sums.residual).all()
+    finite = xp.isfinite(sums.residual).all()
     return data_status(sums.counts if counts is None else counts, finite, otherwise=otherwise)
+
+
+def whitening_status(inaccurate: ArrayLike, unresolved: Bool[Array, " features"]) -> Status:
+    """Judge a fit by what the whitening of its covariance found."""
+    return first_of((inaccurate, Status.ill_conditioned), (unresolved.any(), Status.unresolved))
+
+
+@dispatched
+def _is_converged(status: Status) -> Bool[Array, "..."]:
+    return code(status) == code(Status.converged)
 
 
 class Solution(eqx.Module, Generic[Model]):
@@ -119,11 +141,13 @@ class Solution(eqx.Module, Generic[Model]):
     status: Status
     history: Float[Array, " steps"] | None = None
     state: Any = None
+    _columns: Bool[Array, " features"] | None = None
+    """The columns that the status is about, if it is about some."""
 
     @property
     def converged(self) -> Bool[Array, ""]:
         """Whether the optimality condition holds."""
-        return code(self.status) == code(Status.converged)
+        return _is_converged(self.status)
 
     def check(self) -> Self:
         """Raise or warn as an eager fit would have, and return the solution.
@@ -136,6 +160,8 @@ class Solution(eqx.Module, Generic[Model]):
         if len(at_fault):
             index = tuple(at_fault[0].tolist())
             message = Status[jax.tree.map(lambda _: np.asarray(codes[index]), self.status)]
+            if codes[index] in (code(Status.separable), code(Status.unresolved)):
+                message += self._name_columns(index)
             if index:
                 place = index[0] if len(index) == 1 else index
                 message = f"Fit {place} ({len(at_fault)} of {codes.size} at fault): {message}"
@@ -144,11 +170,27 @@ class Solution(eqx.Module, Generic[Model]):
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
         return self
 
+    def _name_columns(self, index: tuple[int, ...]) -> str:
+        found = [] if self._columns is None else np.flatnonzero(np.asarray(self._columns)[index])
+        names = getattr(self.model, "feature_names", None)
+        named = (
+            names is not None
+            and self._columns is not None
+            and len(names) == self._columns.shape[-1]
+        )
+        shown = [repr(names[j]) if names and named else str(j) for j in found[:_SHOWN_COLUMNS]]
+        more = f" and {len(found) - len(shown)} more" * (len(found) > len(shown))
+        return f" The columns concerned: {', '.join(shown)}{more}." if shown else ""
 
-def conclude(model: Model, loss: Array, status: Status, steps: ArrayLike = 0) -> Solution[Model]:
+
+def conclude(
+    model: Model, loss: Array, status: Status, steps: ArrayLike = 0, columns: Array | None = None
+) -> Solution[Model]:
     """A fit's solution, all NaN if it failed. A product, unlike `where`, spoils gradients too."""
-    poison = jnp.where(is_failure(status), jnp.nan, 1)
-    model, loss = jax.tree.map(
-        lambda a: a * poison.astype(a.dtype) if eqx.is_inexact_array(a) else a, (model, loss)
-    )
-    return Solution(model, loss, jnp.asarray(steps, jnp.int32), status)
+    failed = is_failure(status)
+    if not known(~failed):
+        poison = xp.where(failed, xp.nan, 1)
+        model, loss = jax.tree.map(
+            lambda a: a * poison.astype(a.dtype) if eqx.is_inexact_array(a) else a, (model, loss)
+        )
+    return Solution(model, xp.asarray(loss), xp.asarray(steps, xp.int32), status, _columns=columns)

@@ -12,17 +12,17 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._core.inputs import is_batches
+from .._backend import compiled, epsilon
 from .._core.keywords import read_keywords
 from .._core.model import replace
 from .._core.running import explain, report, run
 from .._core.solution import Solution, Status, code, is_failure
+from .._data.host import HostRows
+from .._data.inputs import is_batches
+from .._data.rows import AbstractRows
+from .._data.stacks import item
 from .._models.expansion import BasisExpansion
 from .._models.perceptron import Perceptron
-from .._numerics.host import HostRows
-from .._numerics.rows import AbstractRows
-from .._numerics.stacks import item
-from .._numerics.tracing import compiled, epsilon
 from .folds import Folds, read_folds
 from .held_out import Scored, Search, score_folds
 from .solve import Model, fit, read_options, require_model, with_keywords_checked

@@ -11,10 +11,10 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
+from .._backend import float_dtype, is_eager
 from .._core.running import run
-from .._numerics.device import DeviceRows
-from .._numerics.rows import AbstractRows
-from .._numerics.tracing import float_dtype, is_eager
+from .._data.rows import AbstractRows
+from .._data.traced import TracedRows
 from . import progress
 from .feeds import Feed, Resident
 from .optimizers import Optimizer
@@ -105,7 +105,7 @@ def _scanned(
 
 
 def _stretch(
-    _: DeviceRows,
+    _: TracedRows,
     state: TrainState,
     feed: Resident,
     objective: Objective,

@@ -16,17 +16,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, UInt32
 
+from .._backend import compiled, float_dtype
 from .._core.running import run
-from .._core.schema import Schema
 from .._core.solution import Status
+from .._data.host import HostRows
+from .._data.rows import AbstractRows, add, total_weight
+from .._data.schema import Schema
+from .._data.sharded import ShardedRows
+from .._data.traced import TracedRows
 from .._models.tally import tally
-from .._numerics.chunks import LazyArray
-from .._numerics.device import DeviceRows
-from .._numerics.host import HostRows
-from .._numerics.rows import AbstractRows, add, total_weight
-from .._numerics.sharded import ShardedRows
 from .._numerics.shuffle import scramble, shuffled
-from .._numerics.tracing import compiled, float_dtype
+from .._numerics.unported import LazyArray
 
 T = TypeVar("T")
 
@@ -59,14 +59,14 @@ class Schedule(eqx.Module):
 class Resident(eqx.Module):
     """Rows on the device, from which a compiled loop takes its own batches."""
 
-    rows: DeviceRows
+    rows: TracedRows
     usual_weight: Any = None
     """The weight of an average batch, or None if each step sees all the data."""
     schedule: Schedule | None = None
     kept: Int[Array, " rows"] | None = None
     """The positions of the rows whose weight is not 0."""
 
-    def batch(self, step: Array) -> tuple[DeviceRows, Any]:
+    def batch(self, step: Array) -> tuple[TracedRows, Any]:
         """A step's rows, and how much the step counts."""
         rows = self.rows
         if self.schedule is not None:
@@ -108,7 +108,7 @@ class Streamed:
         return functools.reduce(add, shares)
 
 
-def _share(rows: DeviceRows, function: Callable[..., T], total: Array, args: Any) -> T:
+def _share(rows: TracedRows, function: Callable[..., T], total: Array, args: Any) -> T:
     share = total_weight(rows) / total
     return jax.tree.map(lambda a: share * a, function(rows, *args))
 
@@ -127,7 +127,7 @@ def feed_of(
         if batch_size is not None and isinstance(rows.data.x, np.memmap | LazyArray):
             return _from_disk(rows, found.weight, batch_size, seed), found.status()
         rows = jax.device_put(rows.on_device())
-    assert isinstance(rows, DeviceRows)
+    assert isinstance(rows, TracedRows)
     if batch_size is None:
         return Resident(rows), found.status()
     usual, schedule, kept = run(_minibatches, rows, found.weight, batch_size, seed)
@@ -135,7 +135,7 @@ def feed_of(
 
 
 def _minibatches(
-    rows: DeviceRows, total: Array, batch_size: int, seed: Any
+    rows: TracedRows, total: Array, batch_size: int, seed: Any
 ) -> tuple[Array, Schedule, Array | None]:
     weight, count, kept = rows.data.weight, jnp.int32(rows.size), None
     if weight is not None:

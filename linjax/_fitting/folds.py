@@ -9,12 +9,12 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from .._core.inputs import require_shape
 from .._core.model import require_count
-from .._numerics.device import DeviceRows
-from .._numerics.host import HostRows
-from .._numerics.rows import AbstractRows, Block
-from .._numerics.sharded import gathered
+from .._data.host import HostRows
+from .._data.inputs import require_shape
+from .._data.rows import AbstractRows, Block
+from .._data.sharded import gathered
+from .._data.traced import TracedRows
 
 
 @jax.tree_util.register_dataclass
@@ -38,7 +38,7 @@ class Folds:
     def held_out(self, rows: AbstractRows, fold: Any) -> AbstractRows:
         """The rows of a fold."""
         keep = self.of_row == fold
-        if not isinstance(rows, DeviceRows):
+        if not isinstance(rows, TracedRows):
             return rows.subset(keep)
         index = jnp.flatnonzero(keep, size=self.largest)
         return rows.take(index, jnp.arange(self.largest) < keep.sum())

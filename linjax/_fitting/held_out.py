@@ -9,17 +9,17 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from .._backend import Boxed, compiled
 from .._core.keywords import AUTO, read_keywords
 from .._core.model import AbstractClosedForm, Options
 from .._core.running import run
-from .._core.schema import UNIT_INTERVAL, Classes
 from .._core.solution import Solution, Status, code
+from .._data.host import HostRows
+from .._data.rows import AbstractRows, Block
+from .._data.schema import UNIT_INTERVAL, Classes
+from .._data.stacks import each, item, stack, unstack
 from .._numerics.convex.recall import Loan, RecallingRows
-from .._numerics.host import HostRows
 from .._numerics.moments import Sums, class_sums, merge
-from .._numerics.rows import AbstractRows, Block
-from .._numerics.stacks import each, item, stack, unstack
-from .._numerics.tracing import Boxed, compiled
 from .folds import Folds
 from .solve import fit, with_keywords_checked
 

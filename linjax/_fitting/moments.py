@@ -3,20 +3,31 @@
 from typing import Any, Self
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._core.inputs import as_array, read_rows, require_shape
+from .._backend import (
+    dispatched,
+    is_eager,
+    xp,
+)
 from .._core.model import require_choice, require_count
 from .._core.running import explain, run
-from .._core.schema import Classes, Schema
+from .._data.inputs import as_design, read_rows, require_shape
+from .._data.rows import AbstractRows
+from .._data.schema import Classes, Schema
 from .._numerics import moments
 from .._numerics.cholesky import diagonal
 from .._numerics.moments import Scatter, Sums
-from .._numerics.tracing import compiled, is_eager, precise
 
-_merge = compiled(moments.merge)
+
+@dispatched
+def _merge(a: Sums, b: Sums) -> Sums:
+    return moments.merge(a, b).stored()
+
+
+def _measure(rows: AbstractRows, num_classes: int, scatter: Scatter) -> Sums:
+    return moments.class_sums(rows, num_classes, scatter).stored()
 
 
 class Moments(eqx.Module):
@@ -48,11 +59,11 @@ class Moments(eqx.Module):
         `"diagonal"` (naive Bayes).
         """
         require_choice("scatter", scatter, ("pooled", "per_class", "diagonal"))
-        classes, x = require_count("num_classes", num_classes, 2), as_array("X", X)
+        classes, x = require_count("num_classes", num_classes, 2), as_design(X)
         require_shape("X", x, (None, None), "(rows, features)")
         schema = Schema(x.shape[1], Classes(classes))
         rows = read_rows(schema, x, y, sample_weight)
-        sums = run(moments.class_sums, rows, classes, scatter)
+        sums = run(_measure, rows, classes, scatter)
         if is_eager() and not (np.isfinite(sums.counts).all() and np.isfinite(sums.residual).all()):
             explain(schema, rows)
         return cls(sums, scatter)
@@ -78,18 +89,20 @@ class Moments(eqx.Module):
         return self._sums.counts
 
     @property
+    @dispatched
     def means(self) -> Float[Array, "classes features"]:
         """Each class's mean; zero for a class with no rows."""
-        return jnp.where(self.counts[:, None] == 0, 0, self._sums.means)
+        return xp.where(self.counts[:, None] == 0, 0, self._sums.means)
 
     @property
+    @dispatched
     def within(self) -> Float[Array, "..."]:
         """The scatter about the class means: `(d, d)`, `(K, d, d)`, or `(K, d)` diagonals."""
-        scatter = self._sums.rescaled(jnp.ones_like(self._sums.unit))
+        scatter = self._sums.rescaled(xp.ones_like(self._sums.unit))
         return scatter[0] if self.scatter == "pooled" else scatter
 
     @property
-    @precise
+    @dispatched
     def between(self) -> Float[Array, "..."]:
         """The scatter of the class means, each counted for its rows: `(d, d)`, or the diagonal."""
         means = self._sums.centred()[1]
@@ -97,16 +110,15 @@ class Moments(eqx.Module):
         return (weighted * means).sum(0) if self.scatter == "diagonal" else weighted.T @ means
 
     @property
+    @dispatched
     def total(self) -> Float[Array, "..."]:
         """The scatter about the grand mean: `(d, d)`, or the diagonal."""
         return self.between + (self.within if self.scatter == "pooled" else self.within.sum(0))
 
-    def _as(self, scatter: Scatter) -> Sums | None:
-        """The sums with the given kind of scatter, if they hold enough for it."""
+    def _as(self, scatter: Scatter) -> Sums:
+        """The sums with a kind of scatter: their own, or any if they have one for each class."""
         if scatter == self.scatter:
             return self._sums
-        if self.scatter != "per_class":
-            return None
         each = self._sums.scatter
         pooled = scatter == "pooled"
         return self._sums._replace(scatter=each.sum(0, keepdims=True) if pooled else diagonal(each))

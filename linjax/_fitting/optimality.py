@@ -15,14 +15,15 @@ import optax
 from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree
 
+from .._backend import compiled, epsilon, loop, when
 from .._core.model import AbstractModel, Options
 from .._core.solution import Status, code, first_of
+from .._data.rows import AbstractRows, Block
+from .._data.traced import TracedRows
 from .._models.expansion import BasisExpansion
 from .._models.nonlinear import NonlinearDiscriminant
 from .._models.perceptron import Perceptron
-from .._numerics.device import DeviceRows
-from .._numerics.rows import AbstractRows, Block
-from .._numerics.tracing import compiled, epsilon, positive_or_one
+from .._numerics.guarded import positive_or_one
 from .descent import Objective
 from .feeds import Feed
 
@@ -54,12 +55,12 @@ def judge(
         def step(search: _Search) -> _Search:
             return search.advanced(feed.mean(_curvature, objective, parameters, search.direction))
 
-        return rows.loop(lambda s: s.more, step, _search(gradient, loss)).status()
+        return loop(lambda s: s.more, step, _search(gradient, loss)).status()
 
     narrow = all(max(a.shape, default=1) <= _WIDEST for a in jax.tree.leaves(parameters))
     solvable = whole and narrow and not _holds(model, _learns_features)
     look = by_solving if solvable else by_curvature
-    return rows.when(_is_level(parameters, loss, gradient), look, Status.max_steps)
+    return when(_is_level(parameters, loss, gradient), look, Status.max_steps)
 
 
 def _holds(model: AbstractModel, test: Callable[[Any], bool]) -> bool:
@@ -79,7 +80,7 @@ def _allowance(loss: Array) -> Float[Array, ""]:
     return max(32 * epsilon(), 1e-9) * jnp.maximum(jnp.abs(loss), 0.1)
 
 
-def _gradient(rows: DeviceRows, objective: Objective, parameters: PyTree) -> PyTree:
+def _gradient(rows: TracedRows, objective: Objective, parameters: PyTree) -> PyTree:
     return jax.grad(objective.loss)(parameters, rows)
 
 
@@ -104,7 +105,7 @@ def _against(exact: Status, least: Array, loss: Array) -> Status:
 
 
 def _curvature(
-    rows: DeviceRows, objective: Objective, parameters: PyTree, direction: PyTree
+    rows: TracedRows, objective: Objective, parameters: PyTree, direction: PyTree
 ) -> PyTree:
     return jax.jvp(lambda p: _gradient(rows, objective, p), (parameters,), (direction,))[1]
 
@@ -153,7 +154,7 @@ def _irregular(block: Block) -> Block:
     return block._replace(weight=block.weight * (2 + jnp.sin(position)))
 
 
-def _mistaken(rows: DeviceRows, objective: Objective, parameters: PyTree) -> Float[Array, ""]:
+def _mistaken(rows: TracedRows, objective: Objective, parameters: PyTree) -> Float[Array, ""]:
     """Only mistakes have gradients, and under irregular weights no two of them cancel."""
     gradient = _gradient(rows.then(_irregular), objective, parameters)
     return jnp.asarray(optax.tree.sum(jax.tree.map(jnp.abs, gradient)))

@@ -1,17 +1,14 @@
-"""A progress bar for a fit that Python drives: the rows read so far, in each pass over them."""
+"""A progress bar for a fit on the host: the rows read so far, in each pass over them."""
 
 import contextlib
 import dataclasses
+import functools
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
-from .._core.batches import Batches
-from .._numerics.host import HostRows
-from .._numerics.rows import AbstractRows
-from .._numerics.tiles import Tiles
-
-T = TypeVar("T")
+from .._data.host import HostRows, Loader
+from .._data.rows import AbstractRows, Block
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,12 +16,17 @@ class _WatchedRows(HostRows):
     bar: Any = None
     passes: Iterator[int] = dataclasses.field(default_factory=lambda: itertools.count(1))
 
-    def _each_chunk(self, function: Callable[[Tiles], T]) -> Iterator[T]:
+    def _rounds(self) -> Iterator[list[Loader]]:
         self.bar.set_description(f"solve, pass {next(self.passes)}", refresh=False)
-        self.bar.reset(self.batches.size if isinstance(self.batches, Batches) else self.size)
-        for result, rows in super()._each_chunk(lambda tiles: (function(tiles), tiles.live)):
-            self.bar.update(rows.stop - rows.start)
-            yield result
+        self.bar.reset(self.known_size)
+        for loaders in super()._rounds():
+            yield [functools.partial(self._counted, load) for load in loaders]
+
+    def _counted(self, load: Loader) -> Block:
+        block = load()
+        with self.bar.get_lock():
+            self.bar.update(len(block.x))
+        return block
 
 
 @contextlib.contextmanager

@@ -3,13 +3,14 @@
 from typing import Any, TypeVar
 
 import numpy as np
+from jax.core import Tracer
 
+from .._backend import dispatched, known
 from .._core.keywords import AUTO, in_range, read_keywords
 from .._core.model import AbstractClosedForm, AbstractModel, Options, require_count
 from .._core.running import report, run
 from .._core.solution import Solution, Status, conclude, first_of
-from .._numerics.rows import AbstractRows
-from .._numerics.tracing import float_dtype, is_eager, precise
+from .._data.rows import AbstractRows
 from .moments import Moments
 from .passes import watched
 
@@ -54,6 +55,11 @@ def solve(
         ```
     """
     require_model(model)
+    if type(model).loss is not AbstractModel.loss:
+        raise TypeError(
+            f"{type(model).__name__} has a loss of its own, which solve would not minimise. Use "
+            "train, or give a loss of one row's scores to LinearClassifier(..., row_loss=)."
+        )
     if isinstance(X, Moments):
         if y is not None or sample_weight is not None:
             raise TypeError("Moments already hold the labels and weights: pass neither.")
@@ -74,12 +80,15 @@ def require_model(model: Any) -> None:
 
 
 def read_options(max_steps: Any, tol: Any) -> Options:
-    if isinstance(max_steps, int | float):
-        max_steps = np.int32(min(require_count("max_steps", max_steps, 1), 2**31 - 1))
-    if isinstance(tol, int | float):
+    """Check the options that have values. They become arrays, so that none causes a retrace."""
+    if max_steps is not None and not isinstance(max_steps, Tracer):
+        max_steps = np.int32(
+            min(require_count("max_steps", np.asarray(max_steps).item(), 1), 2**31 - 1)
+        )
+    if tol is not None and not isinstance(tol, Tracer):
+        tol = np.asarray(tol, float)
         if not tol >= 0:
             raise ValueError(f"tol must be at least 0, not {tol}.")
-        tol = np.asarray(tol, float_dtype())
     return Options(max_steps, tol)
 
 
@@ -93,13 +102,14 @@ def fit(
 
 
 def with_keywords_checked(solution: Solution[Model], keywords: dict[str, Any]) -> Solution[Model]:
-    if is_eager():  # Concrete keywords were checked when they were read.
+    """The solution, or a failure if a keyword that was traced is out of range."""
+    allowed = in_range(keywords)
+    if known(allowed):
         return solution
-    status = first_of((~in_range(keywords), Status.bad_keyword), otherwise=solution.status)
-    return conclude(solution.model, solution.loss, status, solution.steps)
+    status = first_of((~allowed, Status.bad_keyword), otherwise=solution.status)
+    return conclude(solution.model, solution.loss, status, solution.steps, solution._columns)
 
 
-@precise
 def _solve_moments(model: Model, moments: Moments, keywords: dict[str, Any]) -> Solution[Model]:
     name = type(model).__name__
     if not isinstance(model, AbstractClosedForm):
@@ -109,12 +119,17 @@ def _solve_moments(model: Model, moments: Moments, keywords: dict[str, Any]) -> 
         raise ValueError(
             'shrinkage="auto" needs a second pass over the rows. Give solve the rows, or a number.'
         )
-    sums = moments._as(model._scatter)
-    if sums is None:
+    if moments.scatter not in (model._scatter, "per_class"):
         raise ValueError(f'{name} needs Moments.of(..., scatter="{model._scatter}").')
     expected = (getattr(model, "num_classes", None), model._schema.width)
-    if sums.anchor.shape != expected:
+    if moments._sums.anchor.shape != expected:
         raise ValueError(
-            f"The moments have (classes, features) {sums.anchor.shape}, but the model {expected}."
+            f"The moments have (classes, features) {moments._sums.anchor.shape}, but the model {expected}."
         )
-    return with_keywords_checked(model._from_sums(sums, None, **checked), checked)
+    return _from_moments(model, moments, checked)
+
+
+@dispatched
+def _from_moments(model: Any, moments: Moments, keywords: dict[str, Any]) -> Solution:
+    solution = model._from_sums(moments._as(model._scatter), None, **keywords)
+    return with_keywords_checked(solution, keywords)

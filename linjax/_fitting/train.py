@@ -12,6 +12,7 @@ from jax import lax
 from jax.core import Tracer
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
+from .._backend import Boxed, compiled, is_eager
 from .._core.keywords import in_range
 from .._core.model import require_count
 from .._core.running import explain, report, run
@@ -25,9 +26,8 @@ from .._core.solution import (
     is_failure,
     worst,
 )
+from .._data.rows import AbstractRows
 from .._models.correspondence import CorrespondenceAnalysis
-from .._numerics.rows import AbstractRows
-from .._numerics.tracing import Boxed, compiled, is_eager
 from .descent import Objective, TrainState, descend, start
 from .feeds import feed_of
 from .moments import Moments

@@ -14,13 +14,13 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from .._core.inputs import as_array, require_shape
+from .._backend import float_dtype
 from .._core.model import require_count
 from .._core.running import per_row
-from .._core.schema import REALS, Codes, Schema
+from .._data.inputs import as_array, require_shape
+from .._data.limits import require_room
+from .._data.schema import REALS, Codes, Schema
 from .._numerics import categories
-from .._numerics.limits import require_room
-from .._numerics.tracing import float_dtype
 
 _BLOCK_ROWS = 1024
 _MAX_DEGREE = 64

@@ -9,17 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from .._core.inputs import as_array, is_batches, read_rows, require_shape
+from .._backend import as_result, compiled, epsilon, float_dtype
 from .._core.keywords import read_keywords
 from .._core.model import AbstractModel, Options, replace, require_components, require_count
 from .._core.running import per_row
-from .._core.schema import NON_NEGATIVE, Schema
 from .._core.solution import Solution, conclude, data_status
+from .._data.inputs import as_array, is_batches, read_rows, require_shape
+from .._data.limits import require_room
+from .._data.rows import AbstractRows
+from .._data.schema import NON_NEGATIVE, Schema
 from .._numerics import tables
-from .._numerics.limits import require_room
+from .._numerics.guarded import positive_or_one
 from .._numerics.profiles import inverse_root, low_rank_loss, principal, signs
-from .._numerics.rows import AbstractRows
-from .._numerics.tracing import compiled, epsilon, float_dtype, on_device, positive_or_one
 
 # Rows carry their positions as floats, and float32 counts exactly up to here.
 _MAX_ROWS = 2**24
@@ -44,7 +45,7 @@ class Points(eqx.Module):
     def start(cls, size: int, count: int, key: PRNGKeyArray | None = None) -> Self:
         """A starting point. The low-rank loss has no gradient at zero, so it is a generic one."""
         start = (generic((size, count), key), np.zeros((size, count)), np.full(size, 1 / size))
-        return cls(*on_device(*start, np.zeros(size)))
+        return cls(*as_result([*start, np.zeros(size)]))
 
     @property
     def _schema(self) -> Schema:
@@ -129,7 +130,7 @@ class CorrespondenceAnalysis(AbstractModel):
             raise ValueError(f"num_rows is past the limit of {_MAX_ROWS:,}. Merge similar rows.")
         count = require_components(num_components, min(shape) - 1, f"a table of shape {shape}")
         self.rows, self.columns = Points.start(shape[0], count, key), Points.start(shape[1], count)
-        (self.eigenvalues,) = on_device(np.zeros(count))
+        (self.eigenvalues,) = as_result([np.zeros(count)])
 
     @property
     def _schema(self) -> Schema:

@@ -6,18 +6,20 @@ from typing import Any, ClassVar, NamedTuple, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
+from .._backend import as_result, compiled, epsilon
 from .._core.model import AbstractLinearClassifier, Options, replace
-from .._core.schema import Classes, Schema
 from .._core.solution import Solution, Status, conclude, first_of, sums_status
-from .._numerics import lapack
+from .._data.rows import AbstractRows, Block
+from .._data.schema import Classes, Schema
+from .._numerics import unported as lapack
 from .._numerics.discriminant import within_blend
+from .._numerics.guarded import positive_or_one
 from .._numerics.moments import Sums, class_sums
-from .._numerics.rows import AbstractRows, Block
-from .._numerics.tracing import compiled, epsilon, on_device, positive_or_one
 from .._numerics.whitening import Whitening, whiten
 from . import linear
 
@@ -68,7 +70,7 @@ class CriterionDiscriminant(AbstractLinearClassifier):
 
     def __init__(self, in_features: int, criterion: Criterion) -> None:
         self.weight, self.bias = linear.initial(in_features, 1, None)
-        self.share, self.criterion = on_device(0.5)[0], criterion
+        self.share, self.criterion = as_result([np.array(0.5)])[0], criterion
 
     @property
     def _schema(self) -> Schema:

@@ -13,6 +13,7 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from .._backend import WORKERS, Boxed, compiled, epsilon, float_dtype, in_threads
 from .._core.model import (
     AbstractClassifier,
     AbstractClosedForm,
@@ -21,16 +22,15 @@ from .._core.model import (
     replace,
 )
 from .._core.running import per_row
-from .._core.schema import NON_NEGATIVE, Classes, Schema
 from .._core.solution import Solution, conclude, data_status, worst
-from .._numerics.host import HostRows
-from .._numerics.limits import require_room
+from .._data.host import HostRows
+from .._data.limits import require_room
+from .._data.rows import AbstractRows, Block
+from .._data.schema import NON_NEGATIVE, Classes, Schema
+from .._data.stacks import each, item, stack, unstack
+from .._numerics.guarded import positive_or_one
 from .._numerics.moments import Scatter, class_sums
 from .._numerics.regrouping import regrouped
-from .._numerics.rows import AbstractRows, Block
-from .._numerics.stacks import each, item, stack, unstack
-from .._numerics.threads import WORKERS, in_threads
-from .._numerics.tracing import Boxed, compiled, epsilon, float_dtype, positive_or_one
 from . import linear
 from .logistic import LogisticRegression
 from .priors import ABSENT

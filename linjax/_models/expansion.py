@@ -13,15 +13,15 @@ from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-from .._core.inputs import as_array, rows_of
+from .._backend import Boxed, float_dtype, select
 from .._core.model import AbstractClassifier, AbstractModel, Options, replace
 from .._core.running import per_row
-from .._core.schema import Schema
 from .._core.solution import Solution
-from .._numerics.device import DeviceRows
-from .._numerics.limits import require_room
-from .._numerics.rows import AbstractRows, Block
-from .._numerics.tracing import Boxed, float_dtype, select
+from .._data.inputs import as_array, rows_of
+from .._data.limits import require_room
+from .._data.rows import AbstractRows, Block
+from .._data.schema import Schema
+from .._data.traced import TracedRows
 from .bases import AbstractBasis
 
 
@@ -80,7 +80,7 @@ class BasisExpansion(AbstractClassifier):
     def _through(self, method: str, x: Array, offset: Array | None = None) -> Array:
         """The head's `method` of the features of `x`, which are made a block at a time."""
         block = Block(x, offset=offset)
-        rows = rows_of(block) if len(x) else DeviceRows(block, 1)
+        rows = rows_of(block) if len(x) else TracedRows(block, 1)
         return self._expanded(rows).map(_of_head, Boxed((self.head, method)))
 
     def _scores(self, x: Float[Array, "rows ..."]) -> Float[Array, "rows classes"]:

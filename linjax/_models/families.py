@@ -10,10 +10,11 @@ from jax import lax
 from jax.scipy.special import gammaln, log_ndtr, ndtri, xlogy
 from jaxtyping import Array, Float
 
+from .._backend import attach, epsilon
+from .._data.rows import Block
 from .._numerics.cholesky import inverse_factor
 from .._numerics.convex.problem import AbstractFamily, Scores, Start
-from .._numerics.rows import Block
-from .._numerics.tracing import attach, epsilon, positive_or_one
+from .._numerics.guarded import positive_or_one
 from .linear import indicators
 
 Losses = Float[Array, " rows"]

@@ -5,10 +5,17 @@ from typing import Any, ClassVar, Literal, Self
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from .._backend import (
+    as_result,
+    dispatched,
+    epsilon,
+    float_dtype,
+    rounded,
+    xp,
+)
 from .._core.keywords import AUTO
 from .._core.model import (
     AbstractClosedForm,
@@ -20,16 +27,17 @@ from .._core.model import (
     require_count,
 )
 from .._core.running import per_row, report, run
-from .._core.schema import Classes, Schema
-from .._core.solution import Solution, Status, conclude, first_of, sums_status
+from .._core.solution import Solution, conclude, sums_status, whitening_status
+from .._data.design import project
+from .._data.rows import AbstractRows
+from .._data.schema import Classes, Schema
 from .._numerics import discriminant
 from .._numerics.cholesky import diagonal, diagonal_matrix, inverse_factor
 from .._numerics.covariance import variance_floor
 from .._numerics.eigen import gram_eigh
-from .._numerics.moments import Scatter, Sums, class_sums, project
-from .._numerics.rows import AbstractRows
+from .._numerics.guarded import positive_or_one, root
+from .._numerics.moments import Scatter, Sums, class_sums
 from .._numerics.shrinkage import ledoit_wolf
-from .._numerics.tracing import compiled, epsilon, float_dtype, positive_or_one, root
 from .linear import outputs
 from .priors import ABSENT, AbstractPriorClassifier, log_priors, nearness
 
@@ -93,7 +101,10 @@ class FisherDiscriminant(AbstractLinearClassifier, AbstractPriorClassifier, Abst
         most = min(classes - 1, width)
         given = most if num_components is None else num_components
         count = require_components(given, most, f"{classes} classes in {width} features")
-        start = _start(count=count, width=width, classes=classes)
+        # The loss has no gradient at zero, so the fixed starting axes are a generic matrix.
+        axes = np.random.default_rng(0).standard_normal((count, width)) / width**0.5
+        zeros = (np.zeros(shape) for shape in (count, width, (classes, count)))
+        start = as_result((axes, *zeros, np.full(classes, -np.log(classes))))
         self.components, self.eigenvalues, self.center, self.centroids, self.log_priors = start
         if key is not None:
             self.components = jax.random.normal(key, (count, width), float_dtype()) / width**0.5
@@ -122,14 +133,16 @@ class FisherDiscriminant(AbstractLinearClassifier, AbstractPriorClassifier, Abst
         if self.threshold == "bayes":
             return self.log_priors
         offsets = 0 if self.threshold == "midpoint" else (self.centroids**2).sum(-1) / 2
-        return jnp.where(self.log_priors > ABSENT / 2, offsets, ABSENT)
+        return xp.where(self.log_priors > ABSENT / 2, offsets, ABSENT).astype(self.centroids.dtype)
 
     @property
+    @dispatched
     def weight(self) -> Float[Array, "outputs features"]:
         """The weights of the linear scores."""
         return outputs(self.centroids) @ self.components
 
     @property
+    @dispatched
     def bias(self) -> Float[Array, " outputs"]:
         """The biases of the linear scores."""
         at_center = self._offsets - (self.centroids**2).sum(-1) / 2
@@ -151,10 +164,9 @@ class FisherDiscriminant(AbstractLinearClassifier, AbstractPriorClassifier, Abst
         )
         return self._negative_ratio(sums, ridge, shrinkage)
 
-    @compiled
     def _negative_ratio(self, sums: Sums, ridge: Array, shrinkage: Any) -> Float[Array, ""]:
         means = sums.centred()[1] * root(sums.priors)[:, None]
-        within = sums.rescaled(jnp.ones_like(sums.unit))[0] / sums.total_weight
+        within = sums.rescaled(xp.ones_like(sums.unit))[0] / sums.total_weight
         within = within if shrinkage is None else (1 - shrinkage) * within
         within += ridge + variance_floor() * means.T @ means
         # An axis of zeros counts for nothing, and rounding must not make the matrix indefinite.
@@ -163,7 +175,7 @@ class FisherDiscriminant(AbstractLinearClassifier, AbstractPriorClassifier, Abst
         whitened = means @ inverse_factor(within).T
         if self.criterion == "trace":
             return -(whitened**2).sum()
-        return -jnp.log1p(gram_eigh(whitened)[0]).sum()
+        return -xp.log1p(gram_eigh(whitened)[0]).sum()
 
     def _trainable(self) -> Any:
         return replace(jax.tree.map(lambda _: False, self), components=True)
@@ -185,19 +197,21 @@ class FisherDiscriminant(AbstractLinearClassifier, AbstractPriorClassifier, Abst
             discriminant.within_span(rows, span, self.num_classes, count, **keywords)
         )
 
-    @compiled
     def _from_axes(self, axes: discriminant.Axes) -> Solution[Self]:
+        center = rounded(axes.center)  # The centroids make up for what that loses.
         model = replace(
             self,
             components=axes.components,
             eigenvalues=axes.eigenvalues,
-            center=axes.center,
-            centroids=axes.centroids,
+            center=center,
+            centroids=axes.centroids + axes.components @ (axes.center - center),
             log_priors=log_priors(axes.sums.counts),
         )
-        ratios = axes.eigenvalues if self.criterion == "trace" else jnp.log1p(axes.eigenvalues)
-        status = first_of((axes.inaccurate, Status.ill_conditioned))
-        return conclude(model, -ratios.sum(), sums_status(axes.sums, otherwise=status))
+        ratios = axes.eigenvalues if self.criterion == "trace" else xp.log1p(axes.eigenvalues)
+        status = sums_status(
+            axes.sums, otherwise=whitening_status(axes.inaccurate, axes.unresolved)
+        )
+        return conclude(model, -ratios.sum(), status, columns=axes.unresolved)
 
     def _finish(self, rows: AbstractRows, **keywords: Any) -> Self:
         return self._within_span(rows, self.components, **keywords).model
@@ -211,14 +225,6 @@ class FisherDiscriminant(AbstractLinearClassifier, AbstractPriorClassifier, Abst
         """
         rows, checked = self._read(X, y, sample_weight, keywords)
         return report(run(_calibrate, rows, self, checked), self._schema, rows).model
-
-
-@compiled
-def _start(*, count: int, width: int, classes: int) -> tuple[Array, ...]:
-    """The loss has no gradient at zero, so the fixed starting axes are a generic matrix."""
-    axes = np.random.default_rng(0).standard_normal((count, width)) / width**0.5
-    zeros = (jnp.zeros(shape) for shape in (count, width, (classes, count)))
-    return jnp.asarray(axes, float_dtype()), *zeros, log_priors(jnp.ones(classes))
 
 
 def _calibrate(rows: AbstractRows, model: FisherDiscriminant, keywords: dict[str, Any]) -> Solution:

@@ -5,22 +5,29 @@ from typing import Any, Self
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
-from .._core.model import Options, replace
-from .._core.schema import Classes, Schema
-from .._core.solution import Solution, Status, conclude, first_of, sums_status
+from .._backend import (
+    dispatched,
+    rounded,
+    stop_gradient,
+    xp,
+)
+from .._core.model import replace
+from .._core.solution import Solution, conclude, sums_status, whitening_status
+from .._data.rows import AbstractRows
+from .._data.schema import Classes, Schema
 from .._numerics import gaussian
 from .._numerics.covariance import Blend
 from .._numerics.gaussian import Precision
-from .._numerics.limits import require_room
 from .._numerics.moments import Sums, class_sums
-from .._numerics.rows import AbstractRows
-from .._numerics.tracing import compiled
+from .._numerics.subspace import SubspacePrecision
 from .._numerics.whitening import Whitening
 from .generative import AbstractGenerativeClassifier
 from .priors import log_priors
+
+# Rounding may move a class mean by this share of a standard deviation, or of its distance.
+_TOLERATED_MOVE = 0.1
 
 
 class AbstractGaussianClassifier(AbstractGenerativeClassifier):
@@ -35,7 +42,7 @@ class AbstractGaussianClassifier(AbstractGenerativeClassifier):
     """
 
     means: eqx.AbstractVar[Float[Array, "classes features"]]
-    precision: eqx.AbstractVar[Precision]
+    precision: eqx.AbstractVar[Precision | SubspacePrecision]
 
     @abc.abstractmethod
     def _blend(self, counts: Float[Array, " classes"], **keywords: Any) -> Blend:
@@ -46,12 +53,9 @@ class AbstractGaussianClassifier(AbstractGenerativeClassifier):
         return Schema(self.means.shape[-1], Classes(self.num_classes))
 
     @property
+    @dispatched
     def covariance(self) -> Float[Array, "*classes features features"]:
         """The covariance, or each class's, with its regularisation."""
-        return self._covariance()
-
-    @compiled
-    def _covariance(self) -> Array:
         root = self.precision.covariance_root
         return root.mT @ root
 
@@ -60,18 +64,9 @@ class AbstractGaussianClassifier(AbstractGenerativeClassifier):
     def _loss(self, rows: AbstractRows, *, sizes: Any = None, **keywords: Any) -> Float[Array, ""]:
         """`sizes` are the classes' in all the data, where those of a minibatch would bias it."""
         sums = class_sums(rows, self.num_classes, "diagonal")
-        counts = sums.counts if sizes is None else _expected_counts(sums, sizes)
+        counts = sums.counts if sizes is None else sizes / sizes.sum() * sums.total_weight
         blend = self._blend(counts, **keywords)
-        measured = rows.sum(gaussian.scatter_traces, self.means, blend.mix, *self._factors())
-        return self._blend_loss(sums, counts, blend, measured)
-
-    @compiled
-    def _factors(self) -> tuple[Float[Array, "groups features features"], gaussian.Support]:
-        factor = self.precision.factor
-        return factor.reshape(-1, *factor.shape[-2:]), self.precision.support
-
-    @compiled
-    def _blend_loss(self, sums: Sums, counts: Array, blend: Blend, measured: Array) -> Array:
+        measured = rows.sum(gaussian.scatter_traces, self.means, blend.mix, self.precision)
         traces = gaussian.blend_traces(self.precision, self.means, sums, blend, measured)
         return self._likelihood(counts / counts.sum(), traces)
 
@@ -80,34 +75,43 @@ class AbstractGaussianClassifier(AbstractGenerativeClassifier):
         return self._label_loss(shares) + (shares * densities).sum()
 
     def _trainable(self) -> Any:
-        flags = jax.tree.map(lambda _: True, self)
-        return eqx.tree_at(lambda model: model.precision._support, flags, False)
+        """All but the support and the span, which are found by `solve`."""
+        flags = jax.tree.map(lambda _: False, self)
+
+        def trained(precision: Any) -> Any:
+            if isinstance(precision, SubspacePrecision):
+                return replace(precision, raw_scales=True, inner=trained(precision.inner))
+            return replace(precision, raw_scales=True, shear=True)
+
+        return replace(flags, log_priors=True, means=True, precision=trained(flags.precision))
 
     # The exact solution
 
-    def _solve(self, rows: AbstractRows, options: Options, **keywords: Any) -> Solution[Self]:
-        return self._from_sums(class_sums(rows, self.num_classes, self._scatter), rows, **keywords)
-
-    @compiled
-    def _from_whitening(self, sums: Sums, whitening: Whitening) -> Solution[Self]:
-        model = replace(
-            self,
-            log_priors=log_priors(sums.counts),
-            means=gaussian.class_means(sums),
-            precision=self.precision.fitted(whitening),
+    def _from_whitening(self, sums: Sums, whitening: Whitening, *groups: int) -> Solution[Self]:
+        unresolved = whitening.unresolved | _lost_in_rounding(sums, whitening)
+        return self._estimate(
+            sums, Precision.of(whitening, *groups), whitening.inaccurate, unresolved
         )
-        loss = model._likelihood(sums.priors, self.means.shape[1])  # There, Q C is the identity.
-        status = first_of((whitening.inaccurate | jnp.isnan(loss), Status.ill_conditioned))
-        return conclude(model, loss, sums_status(sums, otherwise=status))
+
+    def _estimate(
+        self, sums: Sums, precision: Any, inaccurate: Any, unresolved: Array
+    ) -> Solution[Self]:
+        means = gaussian.class_means(sums)
+        model = replace(self, log_priors=log_priors(sums.counts), means=means, precision=precision)
+        loss = model._likelihood(sums.priors, means.shape[1])  # There, Q C is the identity.
+        status = sums_status(
+            sums, otherwise=whitening_status(inaccurate | xp.isnan(loss), unresolved)
+        )
+        return conclude(model, loss, status, columns=unresolved)
 
 
-@compiled
-def _expected_counts(sums: Sums, sizes: Float[Array, " classes"]) -> Float[Array, " classes"]:
-    return sizes / sizes.sum() * sums.total_weight
-
-
-def initial_precision(*shape: int) -> Precision:
-    """The identity for `(features,)` or `(classes, features)`, if there is room for it."""
-    alternative = "Use FisherDiscriminant or GaussianNaiveBayes, which need no such matrix."
-    require_room("The covariance", (*shape, shape[-1]), alternative)
-    return Precision.identity(*shape)
+def _lost_in_rounding(sums: Sums, whitening: Whitening) -> Bool[Array, " features"]:
+    """The columns whose class means a model can't hold well enough for their covariance."""
+    lost = stop_gradient((sums.means - rounded(sums.means)) / whitening.scale) @ whitening.keep.T
+    moves, gaps = (
+        xp.abs(whitening.factor @ vectors[..., None])[..., 0]
+        for vectors in (lost, sums.centred()[1] / whitening.scale @ whitening.keep.T)
+    )
+    spoilt = (moves > _TOLERATED_MOVE * xp.maximum(gaps, 1)).any(0)
+    parts = xp.abs(whitening.factor).max(0)
+    return (spoilt[:, None] & (parts > _TOLERATED_MOVE * parts.max(1, keepdims=True))).any(0)

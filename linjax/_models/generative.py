@@ -5,11 +5,14 @@ import abc
 import jax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from .._backend import (
+    compiled,
+)
 from .._core.model import (
     AbstractClosedForm,
     require_count,
 )
-from .._numerics.tracing import compiled
+from .._numerics.guarded import log_softmax
 from . import linear
 from .priors import AbstractPriorClassifier
 
@@ -30,17 +33,17 @@ class AbstractGenerativeClassifier(AbstractPriorClassifier, AbstractClosedForm):
         self, key: PRNGKeyArray, num_samples: int
     ) -> tuple[Float[Array, "rows features"], Int[Array, " rows"]]:
         """Draw `(X, y)`: labels from the priors, and a row from each label's density."""
-        return self._sample(key, size=require_count("num_samples", num_samples, 0))
+        return self._sample(key, require_count("num_samples", num_samples, 0))
 
     @compiled
-    def _sample(self, key: PRNGKeyArray, *, size: int) -> tuple[Array, Array]:
+    def _sample(self, key: PRNGKeyArray, size: int) -> tuple[Array, Array]:
         label_key, row_key = jax.random.split(key)
         y = jax.random.choice(label_key, self.num_classes, (size,), p=self.priors)
         return self._draw(row_key, y), y
 
     def _label_loss(self, shares: Float[Array, " classes"]) -> Float[Array, ""]:
         """The mean of `-log P(y)`, for labels in the given shares."""
-        return -(shares * jax.nn.log_softmax(self.log_priors)).sum()
+        return -(shares * log_softmax(self.log_priors)).sum()
 
 
 def initial(

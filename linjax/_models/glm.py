@@ -7,12 +7,12 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from .._backend import compiled
 from .._core.model import AbstractModel, Options, require_choice
 from .._core.running import per_row
-from .._core.schema import NON_NEGATIVE, REALS, UNIT_INTERVAL, Schema
 from .._core.solution import Solution
-from .._numerics.rows import AbstractRows, Block
-from .._numerics.tracing import compiled
+from .._data.rows import AbstractRows, Block
+from .._data.schema import NON_NEGATIVE, REALS, UNIT_INTERVAL, Schema
 from . import linear
 from .families import AbstractGLMFamily, Gaussian, Logit, Poisson, Probit
 

@@ -4,27 +4,39 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from .._backend import (
+    attach,
+    dispatched,
+    linalg,
+    stop_gradient,
+    xp,
+)
 from .._core.keywords import AUTO
-from .._core.model import AbstractLinearClassifier, linear_scores
-from .._core.schema import Classes, Schema
+from .._core.model import AbstractLinearClassifier, Options, linear_scores
 from .._core.solution import Solution
-from .._numerics.covariance import Blend
+from .._data.design import project
+from .._data.rows import AbstractRows
+from .._data.schema import Classes, Schema
+from .._numerics.covariance import Blend, standard_units
 from .._numerics.discriminant import within_blend
 from .._numerics.gaussian import Precision
-from .._numerics.lapack import singly
-from .._numerics.moments import Scatter, Sums, project
-from .._numerics.rows import AbstractRows
+from .._numerics.guarded import log_softmax
+from .._numerics.moments import Scatter, Sums, class_sums
+from .._numerics.rank import unresolved_constants
 from .._numerics.shrinkage import ledoit_wolf
-from .._numerics.tracing import attach, compiled
+from .._numerics.subspace import SubspacePrecision
 from .._numerics.whitening import whiten
 from . import generative
-from .gaussian import AbstractGaussianClassifier, initial_precision
+from .gaussian import AbstractGaussianClassifier
 from .linear import outputs
 from .priors import FEW_CLASSES, nearness
+
+# Up to this many features, a matrix of them by themselves is quicker than the span of a few rows.
+_NARROW = 256
+# Past this many features, a new model's covariance is diagonal until it is fitted.
+_WIDEST_START = 2048
 
 
 class _Discriminants(NamedTuple):
@@ -49,7 +61,7 @@ class _Discriminants(NamedTuple):
         if self.axes is None or self.centroids is None:
             return self._scores(x)
         distances = nearness(project(self.axes, x - self.center).T, self.centroids)
-        return attach(distances + self.log_priors, self._scores(x))
+        return attach(distances + self.log_priors, lambda: self._scores(x))
 
 
 class LinearDiscriminantAnalysis(AbstractLinearClassifier, AbstractGaussianClassifier):
@@ -67,7 +79,8 @@ class LinearDiscriminantAnalysis(AbstractLinearClassifier, AbstractGaussianClass
     Attributes:
         log_priors: The logarithms of the priors, up to a constant.
         means: The class means.
-        precision: The inverse of `covariance`, in a form that stays positive definite.
+        precision: The inverse of `covariance`, in a form that stays positive definite. Fitted
+            to fewer rows than features, it holds their span, and `covariance` is formed on demand.
 
     Example:
         ```python
@@ -78,7 +91,7 @@ class LinearDiscriminantAnalysis(AbstractLinearClassifier, AbstractGaussianClass
 
     log_priors: Float[Array, " classes"]
     means: Float[Array, "classes features"]
-    precision: Precision
+    precision: Precision | SubspacePrecision
 
     _keywords: ClassVar[Mapping[str, Any]] = {"l2": 0.0, "shrinkage": None}
     _scatter: ClassVar[Scatter] = "pooled"
@@ -87,28 +100,29 @@ class LinearDiscriminantAnalysis(AbstractLinearClassifier, AbstractGaussianClass
         self, in_features: int, num_classes: int, *, key: PRNGKeyArray | None = None
     ) -> None:
         self.means, self.log_priors = generative.initial(in_features, num_classes, key)
-        self.precision = initial_precision(self.means.shape[1])
+        start = SubspacePrecision.identity if in_features > _WIDEST_START else Precision.identity
+        self.precision = start(self.means.shape[1])
 
     # Scores
 
-    @compiled
     def _predictor(self) -> _Discriminants:
-        factor, support = self.precision.factor, self.precision.support
-        center, log_priors = self.means.mean(0), jax.nn.log_softmax(self.log_priors)
-        whitened = support.kept(self.means - center) @ factor.T
-        weights = support.kept_weights(whitened @ factor)
+        center, log_priors = self.means.mean(0), log_softmax(self.log_priors)
+        whitened = self.precision.whitened(self.means - center)
+        weights = self.precision.weights(whitened)
         linear = _Discriminants(center, weights, log_priors - (whitened**2).sum(1) / 2, log_priors)
         if not 2 < self.num_classes <= FEW_CLASSES:
             return linear
-        basis, centroids = singly(jnp.linalg.qr)(lax.stop_gradient(whitened.T))
-        return linear._replace(axes=support.kept_weights(basis.T @ factor), centroids=centroids.T)
+        basis, centroids = linalg.qr(stop_gradient(whitened.T))
+        return linear._replace(axes=self.precision.weights(basis.T), centroids=centroids.T)
 
     @property
+    @dispatched
     def weight(self) -> Float[Array, "outputs features"]:
         """`S^-1 (mean_k - c)`, with `c` the average of the class means."""
         return outputs(self._predictor().weights)
 
     @property
+    @dispatched
     def bias(self) -> Float[Array, " outputs"]:
         """`log P(k) - weight_k @ (mean_k + c) / 2`."""
         linear = self._predictor()
@@ -122,7 +136,7 @@ class LinearDiscriminantAnalysis(AbstractLinearClassifier, AbstractGaussianClass
 
     def _draw(self, key: PRNGKeyArray, y: Int[Array, " rows"]) -> Float[Array, "rows features"]:
         noise = jax.random.normal(key, (len(y), self.means.shape[1]), self.means.dtype)
-        return self.means[y] + noise @ self.precision.covariance_root
+        return self.means[y] + self.precision.coloured(noise)
 
     # The covariance
 
@@ -132,12 +146,14 @@ class LinearDiscriminantAnalysis(AbstractLinearClassifier, AbstractGaussianClass
         return keywords | {"shrinkage": ledoit_wolf(rows, self.num_classes)}
 
     def _blend(self, counts: Array, *, l2: Any, shrinkage: Any) -> Blend:
-        return within_blend(l2, shrinkage)._replace(mix=_pooled(counts))
+        return within_blend(l2, shrinkage)._replace(mix=xp.full((1, len(counts)), 1 / counts.sum()))
+
+    def _solve(self, rows: AbstractRows, options: Options, **keywords: Any) -> Solution[Self]:
+        if not rows.is_wide or rows.width <= _NARROW:
+            return self._from_sums(class_sums(rows, self.num_classes), rows, **keywords)
+        sums = class_sums(rows, self.num_classes, "diagonal")
+        unresolved = unresolved_constants(sums, *standard_units(sums, keywords["l2"]))
+        return self._estimate(sums, SubspacePrecision.of(rows, sums, **keywords), False, unresolved)
 
     def _from_sums(self, sums: Sums, rows: AbstractRows | None, **keywords: Any) -> Solution[Self]:
         return self._from_whitening(sums, whiten(rows, sums, within_blend(**keywords), "solution"))
-
-
-@compiled
-def _pooled(counts: Float[Array, " classes"]) -> Float[Array, "1 classes"]:
-    return jnp.full((1, len(counts)), 1 / counts.sum())

@@ -4,10 +4,13 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
 import equinox as eqx
-import jax.numpy as jnp
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from .._backend import (
+    rounded,
+    xp,
+)
 from .._core.model import (
     AbstractClosedForm,
     AbstractLinearClassifier,
@@ -15,14 +18,21 @@ from .._core.model import (
     replace,
     require_choice,
 )
-from .._core.schema import REALS, Classes, Schema
-from .._core.solution import Solution, Status, conclude, data_status, first_of, sums_status
+from .._core.solution import (
+    Solution,
+    conclude,
+    data_status,
+    sums_status,
+    whitening_status,
+)
+from .._data.design import project
+from .._data.rows import AbstractRows, Block, total_weight
+from .._data.schema import REALS, Classes, Schema
 from .._numerics import wide
 from .._numerics.covariance import Blend
+from .._numerics.guarded import positive_or_one
 from .._numerics.moments import Scatter, Sums, class_sums, target_sums
 from .._numerics.penalty import penalty
-from .._numerics.rows import AbstractRows, Block, total_weight
-from .._numerics.tracing import compiled, positive_or_one
 from .._numerics.whitening import Whitening, whiten
 from . import linear
 
@@ -89,7 +99,7 @@ class LeastSquaresClassifier(AbstractLinearClassifier, AbstractClosedForm):
     def _resolve(self, rows: AbstractRows, keywords: dict[str, Any]) -> dict[str, Any]:
         if self.targets == "standard":
             return keywords
-        return keywords | {"priors": _shares(linear.class_weights(rows, 2), total_weight(rows))}
+        return keywords | {"priors": linear.class_weights(rows, 2) / total_weight(rows)}
 
     def _loss(self, rows: AbstractRows, *, l2: Any, priors: Any = None) -> Float[Array, ""]:
         squared_error = Partial(LeastSquaresClassifier._squared_error, self, priors)
@@ -99,12 +109,9 @@ class LeastSquaresClassifier(AbstractLinearClassifier, AbstractClosedForm):
         self, rows: AbstractRows, options: Options, *, l2: Any, priors: Any = None
     ) -> Solution[Self]:
         if rows.is_wide:
-            block = rows.whole()
-            centred, targets, ridge = self._dual_problem(block, priors, l2)
-            weight = wide.ridge(rows, centred, targets, ridge)
-            return self._from_dual(block, centred, targets, weight, priors, l2)
+            return self._by_kernel(rows.whole(), priors, l2)
         if rows.soft:
-            sums = target_sums(rows, Partial(LeastSquaresClassifier._soft_targets, self, priors))
+            sums = target_sums(rows, lambda block: self._soft_targets(priors, block))
         else:
             sums = class_sums(rows, self.num_classes)
         return self._from_sums(sums, rows, l2=l2)
@@ -112,7 +119,7 @@ class LeastSquaresClassifier(AbstractLinearClassifier, AbstractClosedForm):
     def _soft_targets(self, priors: Any, block: Block) -> Float[Array, "targets rows"]:
         """The coded targets, then the indicators' sizes, which show the classes that have rows."""
         t = self._indicators(block)
-        return jnp.concatenate([self._coded(t, priors), jnp.abs(t)])
+        return xp.concatenate([self._coded(t, priors), xp.abs(t)])
 
     def _from_sums(
         self, sums: Sums, rows: AbstractRows | None, *, l2: Any, priors: Any = None
@@ -120,13 +127,12 @@ class LeastSquaresClassifier(AbstractLinearClassifier, AbstractClosedForm):
         # The squared error has no factor 1/2, so half of l2 joins the covariance.
         return self._regress(sums, whiten(rows, sums, Blend(1.0, l2 / 2), "solution"))
 
-    @compiled
     def _regress(self, sums: Sums, whitening: Whitening) -> Solution[Self]:
         """`weight = cov(t, x) cov(x)^-1`, and the fit passes through the means."""
         center, means = sums.centred()
         counts, priors, outputs = sums.counts, sums.priors, len(self.bias)
         if sums.targets is None:
-            codes = self._coded(jnp.eye(self.num_classes, dtype=means.dtype), priors)
+            codes = self._coded(xp.eye(self.num_classes, dtype=means.dtype), priors)
             mean, covariance = codes @ priors, self._coded(priors[:, None] * means, priors)
             variance = ((codes - mean[:, None]) ** 2 * priors).sum()
         else:
@@ -134,36 +140,26 @@ class LeastSquaresClassifier(AbstractLinearClassifier, AbstractClosedForm):
             covariance, variance = products / sums.total_weight, squares.sum() / sums.total_weight
             counts = sums.targets.mean[outputs:] * sums.total_weight
         explained = whitening.vectors(covariance)
-        weight = whitening.weights(explained)
-        status = first_of((whitening.inaccurate, Status.ill_conditioned))
+        weight = rounded(whitening.weights(explained))
+        status = whitening_status(whitening.inaccurate, whitening.unresolved)
         return conclude(
             replace(self, weight=weight, bias=mean - weight @ center),
-            jnp.maximum(variance - (explained**2).sum(), 0),
+            xp.maximum(variance - (explained**2).sum(), 0),
             sums_status(sums, counts, otherwise=status),
+            columns=whitening.unresolved,
         )
 
-    @compiled
-    def _dual_problem(
-        self, block: Block, priors: Any, l2: Any
-    ) -> tuple[wide.Centred, Array, Array]:
-        centred, t = wide.centred(block), self._coded(self._indicators(block), priors)
-        return centred, (t - (t @ centred.roots**2)[:, None]) * centred.roots, l2 / 2
-
-    @compiled
-    def _from_dual(
-        self, block: Block, rows: wide.Centred, targets: Array, weight: Array, priors: Any, l2: Any
-    ) -> Solution[Self]:
-        t = self._indicators(block)
-        mean = self._coded(t, priors) @ rows.roots**2
+    def _by_kernel(self, block: Block, priors: Any, l2: Any) -> Solution[Self]:
+        """The same regression, in the space of a few rows."""
+        rows, indicators = wide.centred(block, l2 > 0), self._indicators(block)
+        coded = self._coded(indicators, priors)
+        mean = coded @ rows.roots**2
+        targets = (coded - mean[:, None]) * rows.roots
+        weight = rounded(wide.ridge(rows, targets, l2 / 2))
+        finite = xp.isfinite(rows.center).all() | ~block.weight.any()
         return conclude(
             replace(self, weight=weight, bias=mean - weight @ rows.center),
-            ((targets - weight @ rows.design.T) ** 2).sum() + penalty(weight, l2),
-            data_status(
-                jnp.abs(t) @ block.weight, jnp.isfinite(rows.center).all() | ~block.weight.any()
-            ),
+            ((targets - project(weight, rows.design)) ** 2).sum() + penalty(weight, l2),
+            data_status(xp.abs(indicators) @ block.weight, finite),
+            columns=xp.zeros(weight.shape[1], bool),
         )
-
-
-@compiled
-def _shares(counts: Array, total: Array) -> Array:
-    return counts / total

@@ -4,19 +4,24 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from .._backend import (
+    as_result,
+    attach,
+    float_dtype,
+    xp,
+)
 from .._core.model import Options, replace, require_count
-from .._core.schema import Classes, Schema
 from .._core.solution import Model, Solution, Status, conclude, data_status, first_of
+from .._data.design import project
+from .._data.rows import AbstractRows, Block, as_pytree
+from .._data.schema import Classes, Schema
 from .._numerics.convex.minimise import Minimum, minimise
 from .._numerics.convex.preparation import Task
 from .._numerics.convex.problem import AbstractFamily, Linear
-from .._numerics.moments import project
 from .._numerics.penalty import penalty
-from .._numerics.rows import AbstractRows, Block, as_pytree
-from .._numerics.tracing import attach, compiled, float_dtype, is_eager
 
 RowLoss = Callable[[Float[Array, "outputs rows"], Block], Float[Array, " rows"]]
 
@@ -28,28 +33,23 @@ def num_outputs(num_classes: int) -> int:
 
 def outputs(per_class: Float[Array, "classes ..."]) -> Float[Array, "outputs ..."]:
     """Two classes share one linear function: the difference of theirs."""
-    return jnp.diff(per_class, axis=0) if len(per_class) == 2 else per_class
+    return xp.diff(per_class, axis=0) if len(per_class) == 2 else per_class
 
 
 def initial(in_features: int, count: int, key: PRNGKeyArray | None) -> tuple[Array, Array]:
     """A weight and a bias: zeros, or with a key, weights that give scores of about unit size."""
     shape = (count, require_count("in_features", in_features, 1))
-    weight, bias = _zeros(shape=shape)
+    weight, bias = as_result((np.zeros(shape), np.zeros(count)))
     if key is not None:
         weight = jax.random.normal(key, shape, float_dtype()) / in_features**0.5
     return weight, bias
-
-
-@compiled
-def _zeros(*, shape: tuple[int, int]) -> tuple[Array, Array]:
-    return jnp.zeros(shape), jnp.zeros(shape[0])
 
 
 def indicators(block: Block, num_classes: int) -> Float[Array, "classes rows"]:
     """The labels as a row for each class: one-hot, or soft as they were given."""
     if block.y.ndim == 2:
         return block.y.T
-    return (block.y == jnp.arange(num_classes)[:, None]).astype(block.x.dtype)
+    return (block.y == xp.arange(num_classes)[:, None]).astype(block.x.dtype)
 
 
 def class_weights(rows: AbstractRows, num_classes: int) -> Float[Array, " classes"]:
@@ -71,11 +71,10 @@ def mean_loss(
 def _total_loss(block: Block, row_loss: RowLoss, weight: Array, bias: Array) -> tuple[Array, Array]:
     scores = project(weight, block.x) + bias[:, None]
     # A deleted row may overflow on its own, and 0 times infinity is NaN.
-    losses = row_loss(jnp.where(block.weight == 0, 0, scores), block)
+    losses = row_loss(xp.where(block.weight == 0, 0, scores), block)
     return (losses * block.weight).sum(), block.weight.sum()
 
 
-@compiled
 def _penalised(total: Array, count: Array, weight: Array, l2: Any, l1: Any) -> Array:
     return total / count + penalty(weight, l2, l1)
 
@@ -86,16 +85,16 @@ def solve_convex(
     """The minimiser of `mean_loss` for a convex `family`, from the model's parameters."""
     start = Linear(*(getattr(model, name) for name in Linear._fields))
     minimum = minimise(rows, Task(family, start, l2, l1, *options))
-    if not is_eager():
-        formula = mean_loss(rows, family, minimum.weight, minimum.bias, l2, l1)
-        minimum = minimum._replace(loss=attach(minimum.loss, formula))
+    loss = attach(
+        minimum.loss, lambda: mean_loss(rows, family, minimum.weight, minimum.bias, l2, l1)
+    )
+    minimum = minimum._replace(loss=loss)
     return _concluded(model, minimum)
 
 
-@compiled
 def _concluded(model: Model, minimum: Minimum) -> Solution[Model]:
     status = first_of(
-        (~jnp.isfinite(minimum.loss), Status.diverged),
+        (~xp.isfinite(minimum.loss), Status.diverged),
         (minimum.unbounded, Status.separable),
         (~minimum.converged, Status.max_steps),
     )

@@ -7,10 +7,10 @@ import equinox as eqx
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._core.model import AbstractLinearClassifier, AbstractProbabilisticClassifier, Options
-from .._core.schema import NON_NEGATIVE, Classes, Schema
 from .._core.solution import Solution
+from .._data.rows import AbstractRows
+from .._data.schema import NON_NEGATIVE, Classes, Schema
 from .._numerics.convex.problem import AbstractFamily
-from .._numerics.rows import AbstractRows
 from . import linear
 from .families import Logit, Softmax
 

@@ -10,16 +10,16 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from .._backend import as_result, compiled, epsilon
 from .._core.model import AbstractModel, Options, replace, require_components
 from .._core.running import per_row
-from .._core.schema import Codes, Schema
 from .._core.solution import Solution, conclude, data_status
+from .._data.rows import AbstractRows, Block
+from .._data.schema import Codes, Schema
 from .._numerics import categories
 from .._numerics.categories import Pairs
 from .._numerics.moments import Sums, class_sums
 from .._numerics.profiles import low_rank_loss, quantify, standardised
-from .._numerics.rows import AbstractRows, Block
-from .._numerics.tracing import compiled, epsilon, on_device
 from .bases import read_levels
 from .correspondence import Points
 
@@ -61,7 +61,7 @@ class QuantificationIII(AbstractModel):
         self.levels = levels = read_levels(levels)
         count = require_components(num_components, sum(levels) - len(levels), f"levels={levels}")
         self.categories = Points.start(sum(levels), count, key)
-        (self.eigenvalues,) = on_device(np.zeros(count))
+        (self.eigenvalues,) = as_result([np.zeros(count)])
 
     @property
     def _schema(self) -> Schema:

@@ -5,18 +5,27 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from .._backend import (
+    as_result,
+    dispatched,
+    epsilon,
+    scan,
+    special,
+    stop_gradient,
+    xp,
+)
 from .._core.model import AbstractLinearClassifier, Options, replace
-from .._core.schema import UNIT_INTERVAL, Classes, Schema
-from .._core.solution import Solution, conclude, data_status, sums_status
+from .._core.solution import Solution, conclude, data_status, sums_status, whitening_status
+from .._data.rows import AbstractRows, Block, total_weight
+from .._data.schema import UNIT_INTERVAL, Classes, Schema
 from .._numerics import gaussian
 from .._numerics.covariance import standard_units, variance_floor
+from .._numerics.guarded import log_sigmoid, log_softmax, positive_or_one
 from .._numerics.moments import Scatter, Sums, class_sums
-from .._numerics.rows import AbstractRows, Block, total_weight
-from .._numerics.tracing import compiled, epsilon, positive_or_one
+from .._numerics.rank import unresolved_constants
 from . import generative, linear
 from .generative import AbstractGenerativeClassifier
 from .linear import outputs
@@ -61,7 +70,9 @@ class GaussianNaiveBayes(AbstractGenerativeClassifier):
         self, in_features: int, num_classes: int, *, key: PRNGKeyArray | None = None
     ) -> None:
         self.means, self.log_priors = generative.initial(in_features, num_classes, key)
-        self.raw_scales, self.constant = _unit_variances(self.means)
+        self.raw_scales, self.constant = as_result(
+            (np.zeros(self.means.shape), np.zeros(in_features, bool))
+        )
 
     @property
     def _schema(self) -> Schema:
@@ -69,36 +80,37 @@ class GaussianNaiveBayes(AbstractGenerativeClassifier):
 
     @property
     def _scales(self) -> Float[Array, "classes features"]:
-        return jnp.where(self.constant[..., None, :], 1, gaussian.positive(self.raw_scales))
+        return xp.where(self.constant[..., None, :], 1, gaussian.positive(self.raw_scales))
 
     @property
     def _deviations(self) -> Float[Array, "classes features"]:
         return ~self.constant[..., None, :] / self._scales
 
     @property
+    @dispatched
     def covariance(self) -> Float[Array, "classes features"]:
         """The diagonal of each class's covariance, with its regularisation."""
         return self._deviations**2
 
     def _scores(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
-        z = (x[:, None] - self.means) * (self._scales * ~self.constant)
+        def distance(_: None, gaussian_class: tuple[Array, Array]) -> tuple[None, Array]:
+            mean, scales = gaussian_class
+            return None, gaussian.excess((x - mean) * scales, 1)
+
         peaks = self.log_priors + gaussian.relative_log_normaliser(self._scales)
-        return peaks - gaussian.excess(z, -1) / 2
+        return peaks - scan(distance, None, (self.means, self._scales * ~self.constant))[1].T / 2
 
     def _draw(self, key: PRNGKeyArray, y: Int[Array, " rows"]) -> Float[Array, "rows features"]:
         noise = jax.random.normal(key, (len(y), self.means.shape[1]), self.means.dtype)
         return self.means[y] + noise * self._deviations[y]
 
     def _loss(self, rows: AbstractRows, *, l2: Any) -> Float[Array, ""]:
-        return self._sums_loss(class_sums(rows, self.num_classes, "diagonal"), l2)
-
-    @compiled
-    def _sums_loss(self, sums: Sums, l2: Any) -> Float[Array, ""]:
+        sums = class_sums(rows, self.num_classes, "diagonal")
         scale = standard_units(sums, l2)[0]
-        gaps = jnp.where(sums.counts[:, None] == 0, 0, (sums.anchor - self.means) + sums.residual)
+        gaps = xp.where(sums.counts[:, None] == 0, 0, (sums.anchor - self.means) + sums.residual)
         standard = self._scales * scale
         squares = (_variances(sums, scale, l2) * standard) * standard + (gaps * self._scales) ** 2
-        return self._likelihood(sums.priors, jnp.where(self.constant, 1, squares).sum(1))
+        return self._likelihood(sums.priors, xp.where(self.constant, 1, squares).sum(1))
 
     def _likelihood(self, shares: Float[Array, " classes"], traces: Any) -> Float[Array, ""]:
         densities = traces / 2 - gaussian.log_normaliser(self._scales, self.constant.sum())
@@ -108,25 +120,20 @@ class GaussianNaiveBayes(AbstractGenerativeClassifier):
         return self._from_sums(class_sums(rows, self.num_classes, "diagonal"), rows, l2=l2)
 
     def _from_sums(self, sums: Sums, rows: AbstractRows | None, *, l2: Any) -> Solution[Self]:
-        return self._estimate(sums, l2)
-
-    @compiled
-    def _estimate(self, sums: Sums, l2: Any) -> Solution[Self]:
-        scale, _, constant = standard_units(sums, l2)
-        scales = lax.rsqrt(jnp.where(constant, 1, _variances(sums, scale, l2))) / scale
+        scale, constant = standard_units(sums, l2)
+        scales = xp.where(constant, 1, _variances(sums, scale, l2)) ** -0.5 / scale
         model = replace(
             self,
             log_priors=log_priors(sums.counts),
             means=gaussian.class_means(sums),
-            raw_scales=jnp.where(constant, 0, gaussian.unconstrained(scales)),
+            raw_scales=xp.where(constant, 0, gaussian.unconstrained(scales)),
             constant=constant,
         )
-        return conclude(model, model._likelihood(sums.priors, len(scale)), sums_status(sums))
-
-
-@compiled
-def _unit_variances(means: Array) -> tuple[Array, Array]:
-    return jnp.zeros_like(means), jnp.zeros(means.shape[1], bool)
+        unresolved = unresolved_constants(sums, scale, constant)
+        status = sums_status(sums, otherwise=whitening_status(False, unresolved))
+        return conclude(
+            model, model._likelihood(sums.priors, len(scale)), status, columns=unresolved
+        )
 
 
 def _variances(sums: Sums, scale: Array, l2: Any) -> Float[Array, "classes features"]:
@@ -134,8 +141,8 @@ def _variances(sums: Sums, scale: Array, l2: Any) -> Float[Array, "classes featu
     inverse = 1 / scale
     within = sums.rescaled(inverse) / positive_or_one(sums.counts)[:, None]
     total = sums.priors @ (within + (sums.centred()[1] * inverse) ** 2)
-    variances = jnp.where(sums.counts[:, None] == 0, total, within) + (l2 * inverse) * inverse
-    return jnp.maximum(variances, variance_floor() * total)
+    variances = xp.where(sums.counts[:, None] == 0, total, within) + (l2 * inverse) * inverse
+    return xp.maximum(variances, variance_floor() * total)
 
 
 class _Tallies(NamedTuple):
@@ -185,25 +192,28 @@ class BernoulliNaiveBayes(AbstractLinearClassifier, AbstractGenerativeClassifier
         return Schema(self.logits.shape[-1], Classes(self.num_classes), UNIT_INTERVAL)
 
     @property
+    @dispatched
     def means(self) -> Float[Array, "classes features"]:
         """The probability that each feature is on, in each class."""
-        return jax.nn.sigmoid(self.logits)
+        return special.expit(self.logits)
 
     @property
+    @dispatched
     def weight(self) -> Float[Array, "outputs features"]:
         """`logit(m_kj)`."""
         return outputs(self.logits)
 
     @property
+    @dispatched
     def bias(self) -> Float[Array, " outputs"]:
         """`sum_j log(1 - m_kj) + log P(k)`."""
-        all_off = outputs(jax.nn.log_sigmoid(-self.logits)).sum(1)
-        return all_off + outputs(jax.nn.log_softmax(self.log_priors))
+        all_off = outputs(log_sigmoid(-self.logits)).sum(1)
+        return all_off + outputs(log_softmax(self.log_priors))
 
     def _contrasts(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
         # Measured from the likeliest class, the terms are small and none cancels another.
-        logs = jax.nn.log_sigmoid(jnp.stack([self.logits, -self.logits]))
-        on, off = logs - lax.stop_gradient(logs.max(1, keepdims=True))
+        logs = log_sigmoid(xp.stack([self.logits, -self.logits]))
+        on, off = logs - stop_gradient(logs.max(1, keepdims=True))
         return (on @ x.T + off @ (1 - x).T).T + self.log_priors
 
     def _draw(self, key: PRNGKeyArray, y: Int[Array, " rows"]) -> Float[Array, "rows features"]:
@@ -216,11 +226,10 @@ class BernoulliNaiveBayes(AbstractLinearClassifier, AbstractGenerativeClassifier
     def _loss(self, rows: AbstractRows, *, smoothing: Any, total: Any) -> Float[Array, ""]:
         return self._likelihood(rows.sum(_tally, self), smoothing, total)
 
-    @compiled
     def _likelihood(self, tallies: _Tallies, smoothing: Any, total: Any) -> Float[Array, ""]:
         shares, on, off = (part / tallies.counts.sum() for part in tallies)
-        ones = (on + smoothing / total) * jax.nn.log_sigmoid(self.logits)
-        zeros = (off + smoothing / total) * jax.nn.log_sigmoid(-self.logits)
+        ones = (on + smoothing / total) * log_sigmoid(self.logits)
+        zeros = (off + smoothing / total) * log_sigmoid(-self.logits)
         return self._label_loss(shares) - (ones + zeros).sum()
 
     def _solve(
@@ -233,18 +242,17 @@ class BernoulliNaiveBayes(AbstractLinearClassifier, AbstractGenerativeClassifier
     ) -> Solution[Self]:
         return self._estimate(_tally_sums(sums), smoothing)
 
-    @compiled
     def _estimate(self, tallies: _Tallies, smoothing: Any) -> Solution[Self]:
         counts, on, off = tallies
         size = positive_or_one(counts[:, None] + 2 * smoothing)
         logits = _log((on + smoothing) / size) - _log((off + smoothing) / size)
         model = replace(self, log_priors=log_priors(counts), logits=logits)
         loss = model._likelihood(tallies, smoothing, counts.sum())
-        return conclude(model, loss, data_status(counts, jnp.isfinite(on).all()))
+        return conclude(model, loss, data_status(counts, xp.isfinite(on).all()))
 
 
 def _log(shares: Array) -> Array:
-    return jnp.where(shares == 0, _LOG_NEVER, jnp.log(positive_or_one(shares)))
+    return xp.where(shares == 0, _LOG_NEVER, xp.log(positive_or_one(shares)))
 
 
 def _tally(block: Block, model: BernoulliNaiveBayes) -> _Tallies:
@@ -253,12 +261,11 @@ def _tally(block: Block, model: BernoulliNaiveBayes) -> _Tallies:
     return _Tallies(member.sum(1), member @ block.x, member @ (1 - block.x))
 
 
-@compiled
 def _tally_sums(sums: Sums) -> _Tallies:
     """The tallies of moments; NaN where they show that some value was outside [0, 1]."""
     counts = sums.counts[:, None]
     on, off = sums.means, (1 - sums.anchor) - sums.residual
-    variances = sums.rescaled(jnp.ones_like(sums.unit)) / positive_or_one(counts)
+    variances = sums.rescaled(xp.ones_like(sums.unit)) / positive_or_one(counts)
     possible = (variances <= on * off + epsilon() ** 0.5) | (counts == 0)
-    counts *= jnp.where(possible, 1, jnp.nan)
-    return _Tallies(sums.counts, *(counts * jnp.where(p < 0, 0, p) for p in (on, off)))
+    counts = counts * xp.where(possible, 1, xp.nan)
+    return _Tallies(sums.counts, *(counts * xp.where(p < 0, 0, p) for p in (on, off)))

@@ -11,7 +11,7 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from .._core.inputs import is_batches, read_rows
+from .._backend import Boxed, as_result, compiled, epsilon, select
 from .._core.model import (
     AbstractClassifier,
     AbstractModel,
@@ -22,13 +22,13 @@ from .._core.model import (
     require_count,
 )
 from .._core.running import per_row, report, run
-from .._core.schema import UNIT_INTERVAL, Classes, Schema
 from .._core.solution import Solution, Status, conclude, data_status, is_failure, sums_status, worst
-from .._numerics.host import HostRows
+from .._data.host import HostRows
+from .._data.inputs import is_batches, read_rows
+from .._data.rows import AbstractRows, Block
+from .._data.schema import UNIT_INTERVAL, Classes, Schema
 from .._numerics.moments import Sums, class_sums
 from .._numerics.profiles import quantify
-from .._numerics.rows import AbstractRows, Block
-from .._numerics.tracing import Boxed, compiled, epsilon, on_device, select
 from . import linear
 from .expansion import BasisExpansion, on_rows
 from .least_squares import LeastSquaresClassifier
@@ -79,7 +79,9 @@ class NonlinearDiscriminant(AbstractClassifier):
         self.num_classes = classes = _count_classes(classifier, num_classes)
         count = classes - 1 if num_components is None else num_components
         count = require_components(count, classes - 1, f"{classes} classes")
-        self.class_scores, self.eigenvalues = on_device(np.zeros((classes, count)), np.zeros(count))
+        self.class_scores, self.eigenvalues = as_result(
+            [np.zeros((classes, count)), np.zeros(count)]
+        )
 
     @property
     def _model(self) -> Any:

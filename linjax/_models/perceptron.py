@@ -10,13 +10,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from .._backend import compiled, float_dtype, is_eager, loop, select, when
 from .._core.model import AbstractLinearClassifier, Options, replace
-from .._core.schema import Classes, Schema
 from .._core.solution import Solution, Status, conclude, first_of, is_failure
-from .._numerics.rows import AbstractRows, Block
+from .._data.rows import AbstractRows, Block
+from .._data.schema import Classes, Schema
+from .._data.sharded import ShardedRows
+from .._numerics.guarded import positive_or_one
 from .._numerics.sequence import folding, products, row_by_row
-from .._numerics.sharded import ShardedRows
-from .._numerics.tracing import compiled, float_dtype, is_eager, positive_or_one, select
 from . import linear
 from .tally import Tally, tally
 
@@ -93,14 +94,14 @@ class Perceptron(AbstractLinearClassifier):
             rows, start = _without_derivative((rows, self))
         found = tally(rows.then(_without_features), self._schema)
         epoch = folding(rows, _through, shuffle=self.shuffle)
-        run = rows.loop(
+        run = loop(
             lambda run: run.more,
             lambda run: run.after(epoch(run.learner)),
             _begin(start, found, options.max_steps),
         )
         model = start._learnt(run.learner)
         loss = model._loss(rows)
-        found = rows.when(_is_spoilt(loss), lambda: tally(rows, self._schema), found)
+        found = when(_is_spoilt(loss), lambda: tally(rows, self._schema), found)
         return _concluded(model, loss, found, run)
 
     @compiled

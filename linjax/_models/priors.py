@@ -3,16 +3,18 @@
 from typing import Self
 
 import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Float
 
-from .._core.inputs import as_array, require_shape
+from .._backend import (
+    dispatched,
+    xp,
+)
 from .._core.model import AbstractProbabilisticClassifier, replace
-from .._core.schema import NON_NEGATIVE
-from .._numerics.tracing import float_dtype, positive_or_one
+from .._data.inputs import as_array, require_shape
+from .._data.schema import NON_NEGATIVE
+from .._numerics.guarded import positive_or_one, softmax
 
 # The log prior of a class with no rows: finite, and below any other score.
 ABSENT = -1e30
@@ -23,7 +25,7 @@ FEW_CLASSES = 64
 
 def log_priors(counts: Float[Array, " classes"]) -> Float[Array, " classes"]:
     """The logarithm of each class's share."""
-    return jnp.where(counts == 0, ABSENT, jnp.log(positive_or_one(counts) / counts.sum()))
+    return xp.where(counts == 0, ABSENT, xp.log(positive_or_one(counts) / counts.sum()))
 
 
 class AbstractPriorClassifier(AbstractProbabilisticClassifier):
@@ -33,9 +35,10 @@ class AbstractPriorClassifier(AbstractProbabilisticClassifier):
     """Up to a constant, so that any values are valid."""
 
     @property
+    @dispatched
     def priors(self) -> Float[Array, " classes"]:
         """Each class's prior probability."""
-        return jax.nn.softmax(self.log_priors)
+        return softmax(self.log_priors)
 
     def with_priors(self, priors: Float[ArrayLike, " classes"]) -> Self:
         """The same model with other priors, which are normalised to sum to 1.
@@ -48,9 +51,13 @@ class AbstractPriorClassifier(AbstractProbabilisticClassifier):
             values = np.asarray(given, float)
             if not NON_NEGATIVE.contains(values).all() or not values.any():
                 raise ValueError(f"priors must be {NON_NEGATIVE.rule}, and not all 0: {values}.")
+        return self._with_priors(given)
+
+    @dispatched
+    def _with_priors(self, given: Array) -> Self:
         # A prior of 0 is kept apart from absence, so that the class can be given another later.
-        new = jnp.maximum(log_priors(jnp.asarray(given, float_dtype())), ABSENT / 4)
-        return replace(self, log_priors=jnp.where(self.log_priors > ABSENT / 2, new, ABSENT))
+        new = xp.maximum(log_priors(xp.asarray(given, float)), ABSENT / 4)
+        return replace(self, log_priors=xp.where(self.log_priors > ABSENT / 2, new, ABSENT))
 
 
 def nearness(
@@ -66,8 +73,8 @@ def nearness(
     if not 2 < len(centroids) <= FEW_CLASSES:
         return linear.T
     # A product picks it out, since indexing fails on rows that an explicit mesh shards.
-    labels = jnp.arange(len(centroids), dtype=z.dtype)[:, None]
-    nearest = (jnp.where(linear == linear.max(0), labels, 0).max(0) == labels).astype(z.dtype)
+    labels = xp.arange(len(centroids), dtype=z.dtype)[:, None]
+    nearest = (xp.where(linear == linear.max(0), labels, 0).max(0) == labels).astype(z.dtype)
     along = centroids @ (z.T - centroids.T @ nearest)
     apart = ((centroids[:, None] - centroids) ** 2).sum(-1)
     return (along - (along * nearest).sum(0) - apart @ nearest / 2).T

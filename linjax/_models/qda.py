@@ -4,25 +4,31 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from .._backend import (
+    scan,
+    xp,
+)
 from .._core.keywords import AUTO
-from .._core.schema import Classes, Schema
+from .._core.model import Options
 from .._core.solution import Solution
+from .._data.design import project
+from .._data.limits import require_room
+from .._data.rows import AbstractRows
+from .._data.schema import Classes, Schema
 from .._numerics import gaussian
 from .._numerics.cholesky import diagonal_matrix
 from .._numerics.covariance import Blend, variance_floor
 from .._numerics.discriminant import within_blend
 from .._numerics.gaussian import Precision
-from .._numerics.moments import Scatter, Sums
-from .._numerics.rows import AbstractRows
+from .._numerics.guarded import positive_or_one
+from .._numerics.moments import Scatter, Sums, class_sums
 from .._numerics.shrinkage import ledoit_wolf
-from .._numerics.tracing import compiled, positive_or_one
 from .._numerics.whitening import whiten
 from . import generative
-from .gaussian import AbstractGaussianClassifier, initial_precision
+from .gaussian import AbstractGaussianClassifier
 from .tally import tally
 
 
@@ -41,10 +47,11 @@ class _Quadratics(NamedTuple):
     def _scores(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
         kept = self.support.kept(x)
 
-        def distance(k: Array) -> Float[Array, " rows"]:
-            return gaussian.excess((kept - self.means[k]) @ self.factors[k].T, 1)
+        def distance(_: None, gaussian_class: tuple[Array, Array]) -> tuple[None, Array]:
+            mean, factor = gaussian_class
+            return None, gaussian.excess(project(factor, kept - mean), 0)
 
-        return self.peaks - lax.map(distance, jnp.arange(len(self.peaks))).T / 2
+        return self.peaks - scan(distance, None, (self.means, self.factors))[1].T / 2
 
     _contrasts = _scores
 
@@ -85,11 +92,12 @@ class QuadraticDiscriminantAnalysis(AbstractGaussianClassifier):
         self, in_features: int, num_classes: int, *, key: PRNGKeyArray | None = None
     ) -> None:
         self.means, self.log_priors = generative.initial(in_features, num_classes, key)
-        self.precision = initial_precision(*self.means.shape)
+        alternative = "Use FisherDiscriminant or GaussianNaiveBayes, which need no such matrix."
+        require_room("The covariance", (*self.means.shape, in_features), alternative)
+        self.precision = Precision.identity(*self.means.shape)
 
     # Scores
 
-    @compiled
     def _predictor(self) -> _Quadratics:
         precision, support = self.precision, self.precision.support
         peaks = self.log_priors + gaussian.relative_log_normaliser(precision.scales)
@@ -103,7 +111,7 @@ class QuadraticDiscriminantAnalysis(AbstractGaussianClassifier):
         roots = self.precision.covariance_root
 
         def add_class(k: Array, x: Array) -> Array:
-            return x + jnp.where((y == k)[:, None], noise @ roots[k], 0)
+            return x + xp.where((y == k)[:, None], noise @ roots[k], 0)
 
         return lax.fori_loop(0, self.num_classes, add_class, self.means[y])
 
@@ -119,16 +127,18 @@ class QuadraticDiscriminantAnalysis(AbstractGaussianClassifier):
     def _blend(self, counts: Array, *, l2: Any, shrinkage: Any, pooling: Any) -> Blend:
         return within_blend(l2, shrinkage)._replace(mix=_mix(counts, pooling))
 
+    def _solve(self, rows: AbstractRows, options: Options, **keywords: Any) -> Solution[Self]:
+        return self._from_sums(class_sums(rows, self.num_classes, "per_class"), rows, **keywords)
+
     def _from_sums(
         self, sums: Sums, rows: AbstractRows | None, *, sizes: Any = None, **keywords: Any
     ) -> Solution[Self]:
         whitening = whiten(rows, sums, self._blend(sums.counts, **keywords), "density")
-        return self._from_whitening(sums, whitening)
+        return self._from_whitening(sums, whitening, self.num_classes)
 
 
-@compiled
 def _mix(counts: Float[Array, " classes"], pooling: Any) -> Float[Array, "classes classes"]:
     """A class with no rows takes the pooled covariance, and every class the floor of it."""
-    pooled = jnp.where(counts == 0, 1, 0 if pooling is None else pooling)
+    pooled = xp.where(counts == 0, 1, 0 if pooling is None else pooling)
     own = diagonal_matrix((1 - pooled) / positive_or_one(counts))
     return own + (pooled[:, None] + variance_floor()) / counts.sum()

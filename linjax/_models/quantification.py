@@ -12,6 +12,7 @@ from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from .._backend import as_result, compiled, epsilon, float_dtype
 from .._core.model import (
     AbstractProbabilisticClassifier,
     Options,
@@ -19,16 +20,16 @@ from .._core.model import (
     require_count,
 )
 from .._core.running import per_row, report, run
-from .._core.schema import Classes, Codes, Schema
 from .._core.solution import Solution, conclude
+from .._data.limits import require_room
+from .._data.rows import AbstractRows, Block
+from .._data.schema import Classes, Codes, Schema
 from .._numerics import categories
 from .._numerics.cholesky import diagonal_matrix, inverse_factor
-from .._numerics.lapack import singly
-from .._numerics.limits import require_room
+from .._numerics.guarded import root
 from .._numerics.moments import class_sums
 from .._numerics.profiles import ROUNDINGS, inverse_root, principal, standardised
-from .._numerics.rows import AbstractRows, Block
-from .._numerics.tracing import compiled, epsilon, float_dtype, on_device, root
+from .._numerics.unported import singly
 from .bases import read_levels
 from .correspondence import generic
 from .fisher import FisherDiscriminant
@@ -97,11 +98,11 @@ class QuantificationII(AbstractProbabilisticClassifier):
         count = min(classes - 1, size - len(self._scored))
         if not count:
             raise ValueError(f"levels is {self.levels}, but some item needs two categories.")
-        self.category_scores, self.category_shares = on_device(
-            generic((size, count), key), np.zeros(size)
+        self.category_scores, self.category_shares = as_result(
+            [generic((size, count), key), np.zeros(size)]
         )
-        self.eigenvalues, self.centroids, self.log_priors = on_device(
-            np.zeros(count), np.zeros((classes, count)), np.full(classes, -np.log(classes))
+        self.eigenvalues, self.centroids, self.log_priors = as_result(
+            [np.zeros(count), np.zeros((classes, count)), np.full(classes, -np.log(classes))]
         )
 
     @property

@@ -2,24 +2,25 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._core.schema import Classes, Schema
+from .._backend import (
+    xp,
+)
 from .._core.solution import Status, data_status
-from .._numerics.rows import AbstractRows, Block
-from .._numerics.tracing import compiled
+from .._data.design import finite_rows
+from .._data.rows import AbstractRows, Block
+from .._data.schema import Classes, Schema
 from .linear import indicators
 
 
 class Tally(NamedTuple):
-    """The total weight, each class's, and a sum that is 0 unless a feature is not finite."""
+    """The total weight, each class's, and the number of rows with a feature that is not finite."""
 
     weight: Float[Array, ""]
     counts: Float[Array, " classes"]
     spoilt: Float[Array, ""]
 
-    @compiled
     def status(self) -> Status:
         """Whether the rows can be fitted."""
         return data_status(self.counts, self.spoilt == 0)
@@ -34,5 +35,5 @@ def _of_block(block: Block, schema: Schema) -> Tally:
     weight = block.weight.sum()
     counts = weight[None]
     if isinstance(schema.labels, Classes):
-        counts = jnp.abs(indicators(block, schema.labels.count)) @ block.weight
-    return Tally(weight, counts, (block.x * 0).sum())
+        counts = xp.abs(indicators(block, schema.labels.count)) @ block.weight
+    return Tally(weight, counts, (~finite_rows(block.x)).sum().astype(weight.dtype))

@@ -14,8 +14,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .limits import require_room
-from .rows import COARSE_ROWS, AbstractRows, Block
+from .._data.limits import require_room
+from .._data.rows import AbstractRows, Block
 
 Levels = tuple[int, ...]
 Codes = Float[Array, "rows items"]
@@ -102,7 +102,7 @@ def class_counts(
     rows: AbstractRows, levels: Levels, num_classes: int = 1
 ) -> Float[Array, "categories classes"]:
     """The weight of each category in each class. One class stands for no labels at all."""
-    return rows.sum(_ClassCounts(levels, num_classes), least=COARSE_ROWS)
+    return rows.sum(_ClassCounts(levels, num_classes))
 
 
 class Pairs(NamedTuple):
@@ -127,7 +127,7 @@ def pair_counts(rows: AbstractRows, levels: Levels) -> Pairs:
     alternative = "Merge the rare categories."
     require_room("The table of category pairs", (sum(levels),) * 2, alternative)
     measure = _PairCounts(levels)
-    return rows.sum(measure, least=COARSE_ROWS * measure.sparse)
+    return rows.sum(measure)
 
 
 @jax.tree_util.register_static

@@ -2,16 +2,23 @@
 
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
+from .._backend import (
+    epsilon,
+    stop_gradient,
+    xp,
+)
+from .._data.design import gram
 from .cholesky import diagonal, diagonal_matrix
-from .moments import Sums, gram, power_of_two
-from .tracing import epsilon, positive_or_one, root
+from .guarded import positive_or_one, root
+from .moments import Sums, power_of_two
 
 Matrix = Float[Array, "features features"]
 Matrices = Float[Array, "groups features features"]
+
+# A spread of up to this many machine epsilons of the values may be their rounding error.
+ROUNDINGS = 4
 
 
 def variance_floor() -> float:
@@ -30,7 +37,7 @@ class Blend(NamedTuple):
 
     between: ArrayLike
     l2: Any = 0.0
-    """A multiple of the identity, or a matrix."""
+    """One number, one for each feature, or a matrix."""
     shrinkage: ArrayLike = 0.0
     """One value, or one for each group."""
     mix: Float[Array, "groups classes"] | None = None
@@ -53,17 +60,16 @@ class Covariance(NamedTuple):
         return self.scatter + gram(self.means) + self.ridge + self.null
 
 
-def standard_units(sums: Sums, l2: Any) -> tuple[Array, Array, Array]:
-    """Each feature's scale, its rounding noise as a variance in that unit, and if it's constant."""
-    center, means = lax.stop_gradient(sums.centred())
-    priors, l2 = lax.stop_gradient((sums.priors, jnp.asarray(l2)))
-    spread = jnp.maximum(sums.spread(), (jnp.abs(means) * jnp.sqrt(priors)[:, None]).max(0))
-    scale = jnp.maximum(spread, jnp.sqrt(diagonal(l2) if l2.ndim else l2))
-    rounding = 4 * epsilon() * jnp.maximum(jnp.abs(center), spread)
-    constant = scale <= rounding
-    scale = jnp.where(constant, positive_or_one(jnp.abs(center)), scale)
+def standard_units(sums: Sums, l2: Any) -> tuple[Array, Array]:
+    """Each feature's scale, and whether it is constant up to rounding."""
+    center, means = stop_gradient(sums.centred())
+    priors, l2 = stop_gradient((sums.priors, xp.asarray(l2)))
+    spread = xp.maximum(sums.spread(), (xp.abs(means) * xp.sqrt(priors)[:, None]).max(0))
+    scale = xp.maximum(spread, xp.sqrt(diagonal(l2) if l2.ndim == 2 else l2))
+    constant = scale <= ROUNDINGS * epsilon() * xp.abs(center)
+    scale = xp.where(constant, positive_or_one(xp.abs(center)), scale)
     scale = power_of_two(scale * 2**0.5)  # Dividing by it is exact, and it has no derivative.
-    return scale, (rounding / scale) ** 2, constant
+    return scale, constant
 
 
 def blended(sums: Sums, blend: Blend, scale: Array, null: Matrix) -> Covariance:
@@ -71,13 +77,15 @@ def blended(sums: Sums, blend: Blend, scale: Array, null: Matrix) -> Covariance:
     inverse = 1 / scale
     scatter = sums.rescaled(inverse)
     if blend.mix is None:
-        mix = jnp.full((1, len(sums.counts)), 1 / sums.total_weight)
+        mix = xp.full((1, len(sums.counts)), 1 / sums.total_weight)
         within = scatter.sum(0, keepdims=True) / sums.total_weight
     else:
-        mix, within = blend.mix, jnp.tensordot(blend.mix[:, : len(scatter)], scatter, 1)
-    shrinkage, l2 = jnp.reshape(blend.shrinkage, (-1, 1)), jnp.asarray(blend.l2)
-    l2 = l2 if l2.ndim else diagonal_matrix(jnp.full_like(scale, l2))
-    ridge = (l2 * inverse) * inverse[:, None] + diagonal_matrix(shrinkage * diagonal(within))
+        mix, within = blend.mix, xp.tensordot(blend.mix[:, : len(scatter)], scatter, 1)
+    shrinkage, l2 = xp.asarray(blend.shrinkage).reshape(-1, 1), xp.asarray(blend.l2)
+    if l2.ndim == 2:
+        ridge = (l2 * inverse) * inverse[:, None] + diagonal_matrix(shrinkage * diagonal(within))
+    else:
+        ridge = diagonal_matrix((l2 * inverse) * inverse + shrinkage * diagonal(within))
     means = sums.centred()[1] * inverse * root(sums.priors * blend.between)[:, None]
     return Covariance(
         (1 - shrinkage[..., None]) * within, (1 - shrinkage) * mix, means, ridge, null

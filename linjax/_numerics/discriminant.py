@@ -2,18 +2,22 @@
 
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-from jax import lax
-from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float
 
+from .._backend import (
+    epsilon,
+    rounded,
+    stop_gradient,
+    xp,
+)
+from .._data.rows import AbstractRows
 from . import wide
 from .cholesky import diagonal_matrix, inverse_factor
-from .covariance import Blend, variance_floor
+from .covariance import Blend, standard_units, variance_floor
 from .eigen import gram_eigh
+from .guarded import positive_or_one, root
 from .moments import Sums, class_sums
-from .rows import AbstractRows, Block
-from .tracing import compiled, epsilon, positive_or_one, root
+from .rank import unresolved_constants
 from .whitening import Whitening, whiten
 
 Directions = Float[Array, "directions features"]
@@ -29,6 +33,7 @@ class Axes(NamedTuple):
     sums: Sums
     """Without scatter: only what tells priors and faults."""
     inaccurate: Bool[Array, ""]
+    unresolved: Bool[Array, " features"]
 
 
 def within_blend(l2: Any, shrinkage: Any) -> Blend:
@@ -38,11 +43,10 @@ def within_blend(l2: Any, shrinkage: Any) -> Blend:
 
 def from_sums(sums: Sums, rows: AbstractRows | None, count: int, l2: Any, shrinkage: Any) -> Axes:
     """The leading `count` generalised eigenvectors of the between and within covariances."""
-    return _axes(sums, whiten(rows, sums, within_blend(l2, shrinkage), "solution"), count=count)
+    return _axes(sums, whiten(rows, sums, within_blend(l2, shrinkage), "solution"), count)
 
 
-@compiled
-def _axes(sums: Sums, whitening: Whitening, *, count: int) -> Axes:
+def _axes(sums: Sums, whitening: Whitening, count: int) -> Axes:
     center, means = sums.centred()
     whitened = whitening.vectors(means)
     weighted = whitened * root(sums.priors)[:, None]
@@ -50,13 +54,13 @@ def _axes(sums: Sums, whitening: Whitening, *, count: int) -> Axes:
     values, vectors = gram_eigh(weighted if tall else weighted.T)
     values, vectors = values[:count], vectors[:, :count]
     # Past the rank of the means an axis would be rounding noise, and is left at zero.
-    real = (jnp.arange(count) < (sums.counts > 0).sum() - 1) & (
+    real = (xp.arange(count) < (sums.counts > 0).sum() - 1) & (
         values > (4 * epsilon()) ** 2 * values[0]
     )
     if tall:
-        axes = jnp.where(real[:, None], vectors.T, 0)
+        axes = xp.where(real[:, None], vectors.T, 0)
     else:
-        inverse = jnp.where(real, lax.rsqrt(jnp.where(real, values, 1)), 0)
+        inverse = xp.where(real, xp.where(real, values, 1) ** -0.5, 0)
         axes = (vectors * inverse).T @ weighted
         axes = inverse_factor(axes @ axes.T + diagonal_matrix(1.0 * ~real)) @ axes
     centroids = whitened @ axes.T
@@ -64,19 +68,20 @@ def _axes(sums: Sums, whitening: Whitening, *, count: int) -> Axes:
     return Axes(
         whitening.weights(axes * flip[:, None]),
         centroids * flip,
-        jnp.where(real, values, 0),
+        xp.where(real, values, 0),
         center,
         sums._replace(scatter=None),
         whitening.inaccurate,
+        whitening.unresolved,
     )
 
 
 def signs(centroids: Float[Array, "classes directions"]) -> Float[Array, " directions"]:
     """On each axis, the last class that is clearly off centre goes on the positive side."""
-    backwards = lax.stop_gradient(centroids[::-1])
-    clear = jnp.abs(backwards) > 1e-3 * jnp.abs(backwards).max(0)
-    first = clear & (jnp.cumsum(clear, 0) == 1)
-    return jnp.where((backwards * first).sum(0) < 0, -1, 1).astype(centroids.dtype)
+    backwards = stop_gradient(centroids[::-1])
+    clear = xp.abs(backwards) > 1e-3 * xp.abs(backwards).max(0)
+    first = clear & (xp.cumsum(clear, 0) == 1)
+    return xp.where((backwards * first).sum(0) < 0, -1, 1).astype(centroids.dtype)
 
 
 def projected(
@@ -84,32 +89,19 @@ def projected(
 ) -> tuple[AbstractRows, Sums, Float[Array, "directions directions"], Sums]:
     """The rows along `directions`, their sums, the regularisation there, and the features' sums."""
     features = class_sums(rows, num_classes, "diagonal")
-    center, ridge = _projection(features, directions, l2, shrinkage)
-    along = rows.then(Partial(_project, directions, center), width=len(directions))
+    scale, ridge = ridge_diagonal(features, l2, shrinkage)
+    along = wide.in_span(rows, rounded(features.centred()[0]), directions)
+    ridge = (directions * scale * ridge) @ (directions * scale).T
     return along, class_sums(along, num_classes), ridge, features
 
 
-def _project(directions: Directions, center: Array, block: Block) -> Block:
-    return block._replace(
-        x=jnp.where((block.weight == 0)[:, None], 0, block.x - center) @ directions.T
-    )
-
-
-def _ridge_roots(features: Sums, l2: Any, shrinkage: Any) -> tuple[Array, Array]:
+def ridge_diagonal(features: Sums, l2: Any, shrinkage: Any) -> tuple[Array, Array]:
     """The diagonal that regularisation adds to the covariance, as `scale^2 * ridge`."""
-    scale = positive_or_one(jnp.maximum(features.spread(), jnp.sqrt(lax.stop_gradient(l2))))
+    scale = positive_or_one(xp.maximum(features.spread(), xp.sqrt(stop_gradient(l2))))
     ridge = (l2 * (1 / scale)) * (1 / scale)
     if shrinkage is not None:
         ridge += shrinkage * features.rescaled(1 / scale).sum(0) / features.total_weight
     return scale, ridge
-
-
-@compiled
-def _projection(
-    features: Sums, directions: Directions, l2: Any, shrinkage: Any
-) -> tuple[Array, Array]:
-    scale, ridge = _ridge_roots(features, l2, shrinkage)
-    return features.centred()[0], (directions * scale * ridge) @ (directions * scale).T
 
 
 def within_span(
@@ -122,55 +114,51 @@ def within_span(
 ) -> Axes:
     """The best `count` axes among the combinations of `directions`."""
     along, sums, ridge, features = projected(rows, directions, num_classes, l2, shrinkage)
-    whitening = whiten(along, sums, _projected_blend(sums, ridge, shrinkage), "solution")
-    return _lifted(_axes(sums, whitening, count=count), directions, features)
-
-
-@compiled
-def _projected_blend(sums: Sums, ridge: Array, shrinkage: Any) -> Blend:
-    share = 1.0 if shrinkage is None else 1 - shrinkage
-    mix = jnp.full((1, len(sums.counts)), share / sums.total_weight)
-    return Blend(variance_floor(), ridge, 0.0, mix)
-
-
-@compiled
-def _lifted(axes: Axes, directions: Directions, features: Sums) -> Axes:
+    axes = _axes(sums, whiten(along, sums, span_blend(sums, ridge, shrinkage), "solution"), count)
     return axes._replace(
         components=axes.components @ directions,
         center=features.centred()[0],
         sums=features._replace(scatter=None),
+        unresolved=unresolved_constants(features, *standard_units(features, l2)),
     )
+
+
+def span_blend(sums: Sums, ridge: Any, shrinkage: Any) -> Blend:
+    """`within_blend` in other coordinates, where all that regularisation adds is `ridge`."""
+    share = 1.0 if shrinkage is None else 1 - shrinkage
+    return Blend(
+        variance_floor(), ridge, 0.0, xp.full((1, len(sums.counts)), share / sums.total_weight)
+    )
+
+
+def uniform_ridge_scale(features: Sums, l2: Any, shrinkage: Any) -> tuple[Array, Array, Array]:
+    """Units in which regularisation adds `I`; whether there is any; and the columns it misses.
+
+    Shrinkage adds nothing to a column that is constant within the classes, so that gets a floor.
+    """
+    scale, ridge = ridge_diagonal(features, l2, shrinkage)
+    regularised = (ridge > 0).any()
+    floor = positive_or_one(xp.abs(stop_gradient(features.centred()[1])).max(0)) * epsilon() ** 0.5
+    scale = xp.where(regularised, xp.where(ridge > 0, scale * root(ridge), floor), 1)
+    return scale, regularised, regularised & (ridge == 0)
 
 
 def wide_span(rows: AbstractRows, num_classes: int, l2: Any, shrinkage: Any) -> Directions:
     """Directions that span the axes, from few rows: a ridge regression on the class indicators."""
     features = class_sums(rows, num_classes, "diagonal")
-    centred, targets, ridge, scale = _indicator_regression(rows.whole(), features, l2, shrinkage)
-    return _unscaled(wide.ridge(rows, centred, targets, ridge), scale)
-
-
-@compiled
-def _indicator_regression(
-    block: Block, features: Sums, l2: Any, shrinkage: Any
-) -> tuple[wide.Centred, Array, Array, Array]:
-    centred, priors = wide.centred(block), features.priors
-    labels = jnp.arange(len(priors))[:, None]
+    scale, regularised, _ = uniform_ridge_scale(features, l2, shrinkage)
+    block, priors = rows.whole(), features.priors
+    centred, labels = wide.centred(block, regularised), xp.arange(num_classes)[:, None]
     # The centred indicators sum to zero, so one of them adds nothing but its rounding errors.
     targets = ((block.y == labels) - priors[:, None]) * centred.roots * (labels != priors.argmax())
     if shrinkage is None:
-        return centred, targets, jnp.asarray(l2), jnp.ones_like(centred.center)
+        return wide.ridge(centred, targets, xp.asarray(l2))
     # Shrink the rows toward their class means, and rescale the columns to make the ridge uniform.
-    means = features.centred()[1]
-    between = means[block.y] * centred.roots[:, None]
-    design = between + root(1 - shrinkage) * (centred.design - between)
-    scale, ridge = _ridge_roots(features, l2, shrinkage)
-    regularised = (l2 > 0) | (shrinkage > 0)
-    floor = positive_or_one(jnp.abs(lax.stop_gradient(means)).max(0)) * epsilon() ** 0.5
-    scale = jnp.where(regularised, jnp.where(ridge > 0, scale * root(ridge), floor), 1)
-    rescaled = wide.Centred(design / scale, centred.center / scale, centred.roots)
-    return rescaled, targets, regularised.astype(scale.dtype), scale
-
-
-@compiled
-def _unscaled(directions: Directions, scale: Array) -> Directions:
-    return directions / scale
+    means, roots, kept, scale = (
+        xp.asarray(a, block.x.dtype)
+        for a in (features.centred()[1], centred.roots, root(1 - shrinkage), scale)
+    )
+    between = means[block.y] * roots[:, None]
+    design = (between + kept * (centred.design - between)) / scale
+    rescaled = wide.Centred(design, centred.center / scale, centred.roots)
+    return wide.ridge(rescaled, targets, 1.0 * regularised) / scale

@@ -1,11 +1,8 @@
 """Eigenproblems whose derivatives stay finite at ties."""
 
-import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .lapack import singly
-from .tracing import epsilon, precise
+from .._backend import custom_jvp, epsilon, linalg, xp
 
 Spectrum = tuple[Float[Array, " size"], Float[Array, "size size"]]
 
@@ -17,37 +14,33 @@ def _tangent(spectrum: Spectrum, change: Float[Array, "size size"]) -> Spectrum:
     """
     values, vectors = spectrum
     gap = values - values[:, None]
-    size = jnp.abs(values) + jnp.abs(values)[:, None]
-    tied = jnp.abs(gap) <= 64 * epsilon() * (size + epsilon() * jnp.abs(values).max())
-    return jnp.diagonal(change), vectors @ (
-        jnp.where(tied, 0, 1 / jnp.where(tied, 1, gap)) * change
-    )
+    size = xp.abs(values) + xp.abs(values)[:, None]
+    tied = xp.abs(gap) <= 64 * epsilon() * (size + epsilon() * xp.abs(values).max())
+    return xp.diagonal(change), vectors @ (xp.where(tied, 0, 1 / xp.where(tied, 1, gap)) * change)
 
 
-@jax.custom_jvp
+@custom_jvp
 def eigh(matrix: Float[Array, "size size"]) -> Spectrum:
     """Eigenvalues, largest first, and eigenvectors as columns, of a symmetric matrix."""
-    values, vectors = singly(jnp.linalg.eigh)(matrix)
+    values, vectors = linalg.eigh(matrix)
     return values[::-1], vectors[:, ::-1]
 
 
 @eigh.defjvp
-@precise
 def _eigh_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Spectrum, Spectrum]:
     spectrum = eigh(*primals)
     change = spectrum[1].T @ tangents[0] @ spectrum[1]
     return spectrum, _tangent(spectrum, (change + change.T) / 2)
 
 
-@jax.custom_jvp
+@custom_jvp
 def gram_eigh(tall: Float[Array, "rows size"]) -> Spectrum:
     """`eigh(tall' tall)`, without the product, which would lose the small eigenvalues."""
-    _, singular, vectors = singly(jnp.linalg.svd, full_matrices=False)(tall)
+    _, singular, vectors = linalg.svd(tall)
     return singular**2, vectors.T
 
 
 @gram_eigh.defjvp
-@precise
 def _gram_eigh_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Spectrum, Spectrum]:
     spectrum = gram_eigh(*primals)
     change = (primals[0] @ spectrum[1]).T @ (tangents[0] @ spectrum[1])

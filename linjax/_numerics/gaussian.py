@@ -1,19 +1,28 @@
 """Gaussian densities, in a form that is positive definite for any values of its parameters."""
 
+import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 from jaxtyping import Array, Float
 
-from . import lapack
-from .cholesky import diagonal
+from .._backend import (
+    as_result,
+    float_dtype,
+    known,
+    rounded,
+    scan,
+    stop_gradient,
+    xp,
+)
+from .._data.design import project, zeroed
+from .._data.rows import Block
+from .cholesky import diagonal, inverse_lower
 from .covariance import Blend, variance_floor
+from .guarded import positive_or_one, root
 from .moments import Sums, own
-from .rows import Block
-from .tracing import compiled, positive_or_one, root
 from .whitening import Whitening
 
 Vectors = Float[Array, "*count features"]
@@ -22,9 +31,9 @@ Factors = Float[Array, "*groups features features"]
 
 def positive(raw: Array) -> Array:
     """The `s > 0` with `s - 1/s = raw`. Unlike a logarithm, `raw` keeps every digit of any `s`."""
-    half = jnp.where(raw >= 0, raw, -raw) / 2
-    large = half + jnp.hypot(half, 1)
-    return jnp.where(raw >= 0, large, 1 / large)
+    half = xp.where(raw >= 0, raw, -raw) / 2
+    large = half + xp.hypot(half, 1)
+    return xp.where(raw >= 0, large, 1 / large)
 
 
 def unconstrained(scales: Array) -> Array:
@@ -38,20 +47,20 @@ def log_normaliser(scales: Float[Array, "*groups features"], num_null: Array) ->
     A direction with no spread has unit variance in that root, and counts as having the floor.
     """
     constant = scales.shape[-1] * math.log(2 * math.pi) + num_null * math.log(variance_floor())
-    return jnp.log(scales).sum(-1) - constant / 2
+    return xp.log(scales).sum(-1) - constant / 2
 
 
 def relative_log_normaliser(scales: Float[Array, "classes features"]) -> Float[Array, " classes"]:
     """`log_normaliser` less a constant, which extreme units would make too large to round well."""
-    return jnp.log(scales / lax.stop_gradient(scales.min(0))).sum(-1)
+    return xp.log(scales / stop_gradient(scales.min(0))).sum(-1)
 
 
 def class_means(sums: Sums) -> Float[Array, "classes features"]:
     """The class means. A class with no rows gets the plain average of the others."""
     present = (sums.counts != 0)[:, None]
     origin = sums.means[sums.counts.argmax()]
-    average = origin + jnp.where(present, sums.means - origin, 0).sum(0) / present.sum()
-    return jnp.where(present, sums.means, average)
+    average = origin + xp.where(present, sums.means - origin, 0).sum(0) / present.sum()
+    return xp.where(present, sums.means, average)
 
 
 class Support(NamedTuple):
@@ -67,6 +76,8 @@ class Support(NamedTuple):
 
     def kept(self, differences: Vectors) -> Vectors:
         """A projection, after which differences of rows lie in the support."""
+        if known(~self.dropped.any()):
+            return differences
         return differences - ((differences / self.unit) @ self.dropped.T) * self.unit
 
     def kept_weights(self, weights: Vectors) -> Vectors:
@@ -92,23 +103,26 @@ class Precision(eqx.Module):
     @classmethod
     def identity(cls, *shape: int) -> "Precision":
         """The identity, for `raw_scales` of the given shape."""
-        return _identity(shape=shape)
+        width = shape[-1]
+        zeros = functools.partial(np.zeros, dtype=float_dtype())
+        support = Support(np.ones(width), zeros((width, width)), zeros((width, width)))
+        return cls(*as_result((zeros(shape), zeros((*shape, width)), support)))
 
-    def fitted(self, whitening: Whitening) -> "Precision":
-        """The precision of the covariances that `whitening` whitens."""
+    @classmethod
+    def of(cls, whitening: Whitening, *groups: int) -> "Precision":
+        """The precision of the covariance that `whitening` whitens, or of those of some `groups`."""
         scale, null, keep = whitening.scale, whitening.null, whitening.keep
-        factor = whitening.factor.reshape(self.shear.shape) / scale
+        factor = whitening.factor.reshape(*groups, *null.shape) / scale
         raw_scales = unconstrained(diagonal(factor))
-        dropped = jnp.eye(len(keep), dtype=keep.dtype) - keep
-        return Precision(
+        return cls(
             raw_scales,
-            jnp.tril(factor / positive(raw_scales)[..., None, :], -1),
-            Support(jnp.where(null.any(), scale, 1), null, dropped),
+            xp.tril(factor / positive(rounded(raw_scales))[..., None, :], -1),
+            Support(xp.where(null.any(), scale, 1), null, xp.eye(len(keep)) - keep),
         )
 
     @property
     def support(self) -> Support:
-        return lax.stop_gradient(self._support)
+        return stop_gradient(self._support)
 
     @property
     def scales(self) -> Float[Array, "*groups features"]:
@@ -118,27 +132,59 @@ class Precision(eqx.Module):
     @property
     def factor(self) -> Factors:
         """`U`."""
-        identity = jnp.eye(self.shear.shape[-1], dtype=self.shear.dtype)
-        return (jnp.tril(self.shear, -1) + identity) * self.scales[..., None, :]
+        identity = xp.eye(self.shear.shape[-1], dtype=self.shear.dtype)
+        return (xp.tril(self.shear, -1) + identity) * self.scales[..., None, :]
 
     @property
     def log_normaliser(self) -> Float[Array, "*groups"]:
         """The log density at the mean."""
-        return log_normaliser(self.scales, jnp.trace(self.support.null))
+        return log_normaliser(self.scales, xp.trace(self.support.null))
 
     @property
     def covariance_root(self) -> Factors:
         """`R` with `R'R` the covariance: standard normal rows times `R` have that covariance."""
-        identity = jnp.eye(self.shear.shape[-1], dtype=self.shear.dtype)
-        inverse = lapack.inverse(jnp.tril(self.shear, -1) + identity, True)
-        return self.support.without_null(inverse.mT / self.scales[..., None, :])
+        width = self.shear.shape[-1]
+        sheared = (xp.tril(self.shear, -1) + xp.eye(width, dtype=self.shear.dtype)).reshape(
+            -1, width, width
+        )
+        inverse = scan(lambda _, one: (None, inverse_lower(one)), None, sheared)[1]
+        return self.support.without_null(
+            inverse.reshape(self.shear.shape).mT / self.scales[..., None, :]
+        )
 
+    # What LDA's scores and the loss need. `SubspacePrecision` has the same methods.
 
-@compiled
-def _identity(*, shape: tuple[int, ...]) -> Precision:
-    width = shape[-1]
-    support = Support(jnp.ones(width), jnp.zeros((width, width)), jnp.zeros((width, width)))
-    return Precision(jnp.zeros(shape), jnp.zeros((*shape, width)), support)
+    def whitened(self, differences: Vectors) -> Vectors:
+        """Differences of rows, in coordinates where one covariance is the identity."""
+        return self.support.kept(differences) @ self.factor.T
+
+    def weights(self, whitened: Vectors) -> Vectors:
+        """Weights on those coordinates, as weights on the features."""
+        return self.support.kept_weights(whitened @ self.factor)
+
+    def coloured(self, noise: Vectors) -> Vectors:
+        """Standard normal rows, given one covariance."""
+        return noise @ self.covariance_root
+
+    @property
+    def _factors(self) -> Float[Array, "groups features features"]:
+        return self.factor.reshape(-1, *self.shear.shape[-2:])
+
+    def squared_lengths(self, differences: Vectors) -> Float[Array, "groups rows"]:
+        """`|U difference|^2`, a group at a time, so that no array is larger than the rows."""
+        kept = self.support.kept(differences)
+        return scan(
+            lambda _, factor: (None, (project(factor, kept) ** 2).sum(0)), None, self._factors
+        )[1]
+
+    def diagonal(self) -> tuple[Float[Array, " features"], Float[Array, "groups features"]]:
+        """Units for the features in which nothing overflows, and the diagonals in those units."""
+        unit = stop_gradient(1 / xp.abs(self._factors).max((0, 1)))
+        return unit, ((self._factors * unit) ** 2).sum(1) * (diagonal(self.support.dropped) != 1)
+
+    def filler_trace(self) -> Float[Array, " groups"]:
+        """The trace of its product with the unit variance that stands in for none."""
+        return (((self._factors * self.support.unit) @ self.support.null) ** 2).sum((1, 2))
 
 
 def excess(z: Array, axis: int) -> Array:
@@ -146,51 +192,38 @@ def excess(z: Array, axis: int) -> Array:
     return (z * z - 1).sum(axis)
 
 
-def squared_lengths(
-    differences: Float[Array, "rows features"], factors: Float[Array, "groups features features"]
-) -> Float[Array, "groups rows"]:
-    """`|U difference|^2`, a group at a time, so that no array is larger than the rows."""
-    return lax.map(lambda factor: ((factor @ differences.T) ** 2).sum(0), factors)
-
-
 def scatter_traces(
-    block: Block, means: Array, mix: Array, factors: Array, support: Support
+    block: Block, means: Array, mix: Array, precision: Any
 ) -> Float[Array, " groups"]:
     """`tr(U W U')`, with `W` each group's `mix` of the classes' scatters about `means`.
 
     Measured on the rows, since the product with a matrix `W` loses `eps * condition^2`.
     """
-    residuals = jnp.where((block.weight == 0)[:, None], 0, block.x - own(means, block.y))
-    lengths = squared_lengths(support.kept(residuals), factors)
-    return (lengths * own(mix.T, block.y).T) @ block.weight
+    residuals = zeroed(block.weight == 0, block.x - own(means, block.y))
+    return (precision.squared_lengths(residuals) * own(mix.T, block.y).T) @ block.weight
 
 
 def variances_about(sums: Sums, means: Array, scale: Array) -> Float[Array, "classes features"]:
     """From diagonal sums, each class's mean squared distance from `means`, in units of `scale`."""
-    gap = jnp.where((sums.counts == 0)[:, None], 0, (sums.anchor - means) + sums.residual) / scale
+    gap = xp.where((sums.counts == 0)[:, None], 0, (sums.anchor - means) + sums.residual) / scale
     return sums.rescaled(1 / scale) / positive_or_one(sums.counts)[:, None] + gap**2
 
 
 def blend_traces(
-    precision: Precision, means: Array, sums: Sums, blend: Blend, measured: Array
+    precision: Any, means: Array, sums: Sums, blend: Blend, measured: Array
 ) -> Float[Array, " groups"]:
     """`tr(U C U')` for each covariance `C` of the blend, taken about `means`.
 
     `sums` are diagonal, and `measured` is the sum of `scatter_traces`.
     """
     assert blend.mix is not None
-    support, width = precision.support, means.shape[1]
-    factors = precision.factor.reshape(-1, width, width)
-    scale = lax.stop_gradient(1 / jnp.abs(factors).max((0, 1)))
-    variances = (blend.mix * sums.counts) @ variances_about(sums, means, scale)
-    variances *= diagonal(support.dropped) != 1
-    diagonal_part = (variances * ((factors * scale) ** 2).sum(1)).sum(1)
-    between = support.kept(sums.centred()[1]) * root(sums.priors * blend.between)[:, None]
-    standard = factors * support.unit
+    unit, diagonals = precision.diagonal()
+    variances = (blend.mix * sums.counts) @ variances_about(sums, means, unit)
+    between = sums.centred()[1] * root(sums.priors * blend.between)[:, None]
     return (
         (1 - blend.shrinkage) * measured
-        + blend.shrinkage * diagonal_part
-        + squared_lengths(between, factors).sum(1)
-        + ((blend.l2 * factors) * factors).sum((1, 2))  # In this order, l2 = 0 can't overflow.
-        + ((standard @ support.null) ** 2).sum((1, 2))
+        + blend.shrinkage * (variances * diagonals).sum(1)
+        + precision.squared_lengths(between).sum(1)
+        + (blend.l2 / unit / unit * diagonals).sum(1)  # In this order, l2 = 0 can't overflow.
+        + precision.filler_trace()
     )

@@ -11,11 +11,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
+from .._backend import epsilon
 from .cholesky import diagonal, diagonal_matrix, inverse_factor
 from .discriminant import signs
 from .eigen import eigh, gram_eigh
-from .lapack import inverse
-from .tracing import epsilon, positive_or_one, root
+from .guarded import positive_or_one, root
+from .unported import inverse
 
 Axes = Float[Array, "points axes"]
 Masses = Float[Array, " points"]

@@ -1,13 +1,12 @@
 """The moments of groups of classes, from those of the classes."""
 
-import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from .._backend import xp
+from .guarded import positive_or_one, root
 from .moments import Sums, Targets
-from .tracing import compiled, positive_or_one, root
 
 
-@compiled
 def regrouped(sums: Sums, groups: Bool[Array, "groups classes"], *, pooled: bool) -> Sums:
     """Each group as one class.
 
@@ -16,18 +15,17 @@ def regrouped(sums: Sums, groups: Bool[Array, "groups classes"], *, pooled: bool
     """
     weights = groups * sums.counts
     counts, anchor = weights.sum(1), sums.anchor[weights.argmax(1)]
-    means = jnp.where(weights[..., None] == 0, 0, (sums.anchor - anchor[:, None]) + sums.residual)
+    means = xp.where(weights[..., None] == 0, 0, (sums.anchor - anchor[:, None]) + sums.residual)
     residual = ((weights / positive_or_one(counts)[:, None])[..., None] * means).sum(1)
     z = (means - residual[:, None]) / positive_or_one(sums.unit) * root(weights)[..., None]
     between = (z * z).sum(1) if sums.scatter.ndim == 2 else z.mT @ z
     within = sums.scatter
     if len(within) > 1:
-        within = jnp.tensordot(groups.astype(z.dtype), within, 1)
+        within = xp.tensordot(groups.astype(z.dtype), within, 1)
     scatter = (within.sum(0) + between.sum(0))[None] if pooled else within + between
     return Sums(counts, anchor, residual, sums.unit, scatter)
 
 
-@compiled
 def with_indicators(sums: Sums) -> Sums:
     """From pooled class sums, the `target_sums` of the class indicators."""
     counts, (center, means) = sums.counts, sums.centred()

@@ -17,14 +17,14 @@ from jax.custom_batching import sequential_vmap
 from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, Float, Int
 
-from . import chunks
-from .chunks import Chunk
-from .device import DeviceRows
-from .host import HostRows
-from .rows import AbstractRows, Block, add
+from linjax._numerics.unported import jitted
+
+from .._backend import float_dtype
+from .._data.host import HostRows
+from .._data.rows import AbstractRows, Block, add
+from .._data.traced import TracedRows
 from .shuffle import shuffled
-from .tiles import Tiles
-from .tracing import float_dtype, jitted
+from .unported import Chunk, Tiles, chunks
 
 T = TypeVar("T")
 Fold = Callable[[T], T]
@@ -43,7 +43,7 @@ def folding(rows: AbstractRows, step: Callable[[T, Block], T], *, shuffle: bool)
     """
     if isinstance(rows, HostRows):
         return _on_host(rows, step, shuffle)
-    assert isinstance(rows, DeviceRows)
+    assert isinstance(rows, TracedRows)
     return _on_device(rows, step, shuffle)
 
 
@@ -92,7 +92,7 @@ def _length(width: int) -> int:
     return min(max(_TILE_ENTRIES >> width.bit_length(), 8), 4096)
 
 
-def _on_device(rows: DeviceRows, step: Callable[[T, Block], T], shuffle: bool) -> Fold[T]:
+def _on_device(rows: TracedRows, step: Callable[[T, Block], T], shuffle: bool) -> Fold[T]:
     total, ends = rows.size, None
     if rows.data.weight is not None:
         counts, weight = _visits(jnp.asarray(rows.data.weight, float_dtype()))

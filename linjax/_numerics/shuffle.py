@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Int, UInt32
 
-from .varying import varying
+from .._backend.context import varying
 
 _ROUNDS = 16
 

@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .limits import require_room
-from .moments import gram
+from .._backend import compiled
+from .._data.design import gram
+from .._data.limits import require_room
+from .._data.rows import AbstractRows, Block
+from .guarded import root
 from .profiles import inverse_root, leading, principal
-from .rows import AbstractRows, Block
-from .tracing import compiled, root
 
 Span = Float[Array, "columns axes"]
 

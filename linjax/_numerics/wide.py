@@ -3,19 +3,37 @@
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float
 
-from . import lapack
+from .._backend import (
+    attach,
+    custom_jvp,
+    epsilon,
+    is_differentiated,
+    linalg,
+    loop,
+    scan,
+    stop_gradient,
+    tracing,
+    when,
+    xp,
+)
+from .._data.design import combine, gram, is_sparse, project
+from .._data.rows import AbstractRows, Block
 from .cholesky import diagonal, diagonal_matrix, inflation, inverse_factor
-from .moments import combine, gram
-from .rows import AbstractRows, Block
-from .tracing import compiled, epsilon, is_eager, positive_or_one, precise, root
+from .covariance import ROUNDINGS
+from .guarded import positive_or_one, root
 
 Design = Float[Array, "rows features"]
+
+# A weight of 0 is raised to this share where its derivative is wanted, since its root has none.
+_LEAST_SHARE = 1e-14
+# Cholesky's QR is trusted while the summed inflation factors are under this much, and this much more
+# for each row: rows that are independent come to far less, and dependent ones to about `1 / eps`.
+_INFLATION, _INFLATION_PER_ROW = 1000, 200
 
 
 class Centred(NamedTuple):
@@ -26,76 +44,86 @@ class Centred(NamedTuple):
     roots: Float[Array, " rows"]
 
 
-@compiled
-def centred(block: Block) -> Centred:
-    """Centre on a real row first, so that a constant column becomes exactly zero."""
+def centred(block: Block, regularised: Any = False) -> Centred:
+    """Centre on a real row first, so that a constant column becomes exactly zero.
+
+    A fit that is not `regularised` goes through every row, so it has no derivative at a weight of 0.
+    """
     share = block.weight / block.weight.sum()
-    anchor = lax.stop_gradient(combine(jax.nn.one_hot(share.argmax()[None], len(share)), block.x))
-    shift = (jnp.stack([share, share]) @ (block.x - anchor))[:1]  # One sum alone is slower.
-    design = ((block.x - anchor) - shift) * root(share)[:, None]
-    return Centred(design, (anchor + shift)[0], root(share))
+    share = share + _LEAST_SHARE * ((share == 0) & regularised & is_differentiated(share))
+    anchor = stop_gradient(block.x[share.argmax()])
+    design = block.x - anchor
+    shift = combine(share[None], design)[0]
+    design -= shift
+    design *= root(share).astype(design.dtype)[:, None]
+    return Centred(design, xp.asarray(anchor, float) + shift, root(xp.asarray(share, float)))
 
 
 def _differences(rows: Centred) -> tuple[Design, Bool[Array, " rows"]]:
     """The rows less the heaviest, and which are then zero. Their span owes nothing to the mean."""
     heaviest = rows.roots.argmax()
-    unused = (rows.roots == 0) | (jnp.arange(len(rows.roots)) == heaviest)
-    anchor = jnp.outer(rows.roots / rows.roots[heaviest], rows.design[heaviest])
-    return jnp.where(unused[:, None], 0, rows.design - anchor), unused
+    unused = (rows.roots == 0) | (xp.arange(len(rows.roots)) == heaviest)
+    plain = rows.design / positive_or_one(rows.roots).astype(rows.design.dtype)[:, None]
+    return xp.where(unused[:, None], 0, plain - plain[heaviest]), unused
 
 
-@compiled
-def row_basis(rows: Centred) -> Float[Array, "rows features"]:
-    """An orthonormal basis of the rows' span, as rows, with zero rows past its rank.
+def row_basis(rows: Centred) -> Design:
+    """An orthonormal basis of the rows' span, as rows, of which those past its rank are zero."""
+    fixed = stop_gradient(rows)
+    differences, unused = _differences(fixed)
+    basis, reliable = _by_cholesky(differences, unused, fixed.center)
+    basis = when(~reliable, lambda: _by_reflections(differences, fixed.center), basis)
 
-    Sorted by size and pivoted, QR keeps the digits of columns in small units.
-    """
-    size = jnp.abs(rows.design).max(0)
-    order = jnp.argsort(-size)
-    qr: Any = lapack.singly(lax.linalg.qr, pivoting=True, full_matrices=False)
-    q, r, _ = qr(_differences(rows)[0][:, order].T)
-    basis = q[jnp.argsort(order)].T
-    magnitude = jnp.maximum(size, jnp.abs(rows.center) * rows.roots.max() * (size > 0))
-    rounding = 8 * epsilon() * jnp.abs(basis) @ magnitude
-    kept = jnp.cumprod(jnp.abs(jnp.diagonal(r)) > rounding) > 0
-    return jnp.where(kept[:, None], basis, 0)
+    def turning() -> Design:
+        """The same combinations of the rows as they move, made orthonormal."""
+        absent = diagonal_matrix(1.0 * ~basis.any(1))
+        q, r = linalg.qr(xp.concatenate([differences @ basis.T, absent]))
+        moved = linalg.solve_triangular(r, q[: len(r)].T, lower=False) @ _differences(rows)[0]
+        return inverse_factor(moved @ moved.T + absent) @ moved
 
-
-def any_basis(runner: AbstractRows, rows: Centred) -> Float[Array, "rows features"]:
-    """`row_basis` with its zero rows anywhere, which is far quicker if the rows are independent."""
-    basis, unreliable = _by_cholesky(rows)
-    return runner.when(unreliable, lambda: row_basis(rows), basis)
+    return attach(basis, turning)
 
 
-@compiled
-def _by_cholesky(rows: Centred) -> tuple[Array, Array]:
-    differences, unused = _differences(rows)
+def _by_cholesky(differences: Design, unused: Array, center: Array) -> tuple[Design, Array]:
+    """Cholesky's QR, twice; and whether the rows were independent enough for it."""
 
-    def orthonormal(vectors: Array) -> tuple[Array, Array]:
-        kernel = gram(vectors.T) + diagonal_matrix(unused.astype(vectors.dtype))
-        factor = inverse_factor(kernel)
-        return factor @ vectors, inflation(factor, diagonal(kernel))
+    def orthonormal(vectors: Array, _: Any) -> tuple[Array, Array]:
+        kernel = gram(vectors.T) + diagonal_matrix(1.0 * unused)
+        factor = linalg.inverse_cholesky(kernel)
+        return combine(factor, vectors), inflation(factor, diagonal(kernel))
 
-    rough, inflated = orthonormal(differences)
+    basis, inflated = scan(orthonormal, differences, xp.arange(2))
     # Under a large offset, what looks like one more direction may be rounding.
-    offsets = (rows.center**2).sum() / (rows.design**2).sum()
-    return orthonormal(rough)[0], ~(inflated * (1 + epsilon() * offsets) < 1e3 + 200 * len(rough))
+    offsets = (center**2).sum() * len(differences) / (differences**2).sum()
+    return basis, inflated[0] * (1 + epsilon() * offsets) < _INFLATION + _INFLATION_PER_ROW * len(
+        basis
+    )
 
 
-def in_own_span(rows: AbstractRows) -> tuple[AbstractRows, Float[Array, "rows features"]]:
-    """The centred rows in the coordinates of their `row_basis`, and that basis."""
-    center, basis = _span(rows.whole())
-    return rows.then(Partial(_rotated, center, basis), width=len(basis)), basis
+def _by_reflections(differences: Design, center: Array) -> Design:
+    """Householder's QR, of the rows that are more than rounding away from those before them."""
+    count, width = differences.shape
+    size = xp.abs(differences).max(0)
+    standard = differences / positive_or_one(xp.asarray(xp.maximum(size, xp.abs(center)), float))
+    noise = ROUNDINGS * epsilon() * xp.sqrt((size > 0).sum().clip(1)) * xp.eye(count)
+    triangle = linalg.qr(xp.concatenate([standard.T, noise]), "r")
+    independent = (linalg.solve_triangular(triangle.T, noise, lower=True) ** 2).sum(1) < 1 / 2
+    # An echelon form, with the largest columns first, keeps the digits of those in small units.
+    rows, columns = xp.argsort(~independent, stable=True), xp.argsort(-size)
+    kept = xp.asarray(xp.where(independent[:, None], differences, 0)[rows][:, columns], float)
+    basis = linalg.qr(linalg.qr(kept, "r").T)[0][xp.argsort(columns)].T
+    return xp.where(independent[rows, None], basis, 0)
 
 
-@compiled
-def _span(block: Block) -> tuple[Array, Array]:
-    rows = centred(lax.stop_gradient(block))
-    return rows.center, row_basis(rows)
+def in_span(rows: AbstractRows, center: Array, basis: Design) -> AbstractRows:
+    """The rows less `center`, in the coordinates of a `basis`."""
+    return rows.then(Partial(_rotated, center, basis), width=len(basis))
 
 
 def _rotated(center: Array, basis: Array, block: Block) -> Block:
-    return block._replace(x=(block.x - center) @ basis.T)
+    if is_sparse(block.x):
+        return block._replace(x=project(basis, block.x).T - basis @ center)
+    return block._replace(x=project(basis, block.x - center.astype(block.x.dtype)).T)
 
 
 class _Dual(NamedTuple):
@@ -107,79 +135,79 @@ class _Dual(NamedTuple):
 
 
 def ridge(
-    runner: AbstractRows, rows: Centred, targets: Float[Array, "targets rows"], l2: Array
+    rows: Centred, targets: Float[Array, "targets rows"], l2: Array
 ) -> Float[Array, "targets features"]:
     """The shortest `W` that minimises `|W design' - targets|^2 + l2 |W|^2`, for centred targets."""
-    fixed = (rows, targets, l2) if is_eager() else lax.stop_gradient((rows, targets, l2))
+    fixed = stop_gradient((rows, targets, l2))
     dual, unreliable = _by_kernel(*fixed)
-    dual = runner.when(unreliable, lambda: _by_basis(*fixed), dual)
-    return dual.weights if is_eager() else _with_derivative(dual, rows, targets, l2)
+    dual = when(unreliable, lambda: _by_basis(*fixed), dual)
+    return _with_derivative(dual, rows, targets, l2)
 
 
-@compiled
 def _by_kernel(rows: Centred, targets: Array, l2: Array) -> tuple[_Dual, Array]:
-    kernel = gram(rows.design.T)
+    """Solve the dual problem by Cholesky, and say whether its conditioning forbade that."""
+    kernel = xp.asarray(gram(rows.design.T), float)
     typical = diagonal(kernel).max() + l2
-    kernel += typical * jnp.outer(rows.roots, rows.roots)
-    kernel += diagonal_matrix(jnp.where(rows.roots == 0, typical, l2))
+    kernel += typical * xp.outer(rows.roots, rows.roots)
+    kernel += diagonal_matrix(xp.where(rows.roots == 0, typical, l2))
     factor = inverse_factor(kernel)
     inverse, inflated = gram(factor), inflation(factor, diagonal(kernel))
     reliable = inflated * np.finfo(np.float32).eps < 0.01 + 1e-4 * len(kernel)
-    corrections = jnp.where(reliable & (inflated > 2 * len(kernel)), 2, 0)
+    corrections = xp.where(reliable & (inflated > 2 * len(kernel)), 2, 0)
 
-    def correct(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def correct(state: tuple) -> tuple:
         """Solve again for the residual, which the rows give more accurately than the kernel."""
-        a, weights = state
-        step = (targets - weights @ rows.design.T - l2 * a) @ inverse
-        return a + step, weights + step @ rows.design
+        a, weights, done = state
+        step = (targets - project(weights, rows.design) - l2 * a) @ inverse
+        return a + step, weights + combine(step, rows.design), done + 1
 
     a = targets @ inverse
-    weights = lax.fori_loop(0, corrections, correct, (a, a @ rows.design))[1]
+    start = a, xp.asarray(combine(a, rows.design), float), 0
+    weights = loop(lambda state: state[2] < corrections, correct, start)[1]
     return _Dual(weights, inverse, typical), ~reliable
 
 
-@compiled
 def _by_basis(rows: Centred, targets: Array, l2: Array) -> _Dual:
-    basis = row_basis(rows)
+    """Solve the primal problem in an orthonormal basis of the rows' span."""
+    basis = _by_reflections(_differences(rows)[0], rows.center)
     z = rows.design @ basis.T
-    scale = positive_or_one(jnp.maximum(jnp.abs(z).max(0), jnp.sqrt(l2)))
+    scale = positive_or_one(xp.maximum(xp.abs(z).max(0), xp.sqrt(l2)))
     z, dropped = z / scale, ~basis.any(1)
     factor = inverse_factor(
-        z.T @ z + diagonal_matrix(jnp.where(dropped, 1, (jnp.sqrt(l2) / scale) ** 2))
+        z.T @ z + diagonal_matrix(xp.where(dropped, 1, (xp.sqrt(l2) / scale) ** 2))
     )
     solved = z @ factor.T @ factor / scale
     # The kernel's inverse within the span of `z`, and `1 / l2` outside it.
-    q = z / positive_or_one(jnp.abs(z).max(0))
-    left = q @ lapack.inverse(q.T @ q + diagonal_matrix(dropped.astype(z.dtype)))
-    inside = (left / (scale * positive_or_one(jnp.abs(z).max(0)))) @ solved.T
-    outside = diagonal_matrix(jnp.sign(rows.roots)) - jnp.outer(rows.roots, rows.roots) - left @ q.T
+    q = z / positive_or_one(xp.abs(z).max(0))
+    left = q @ linalg.inverse(q.T @ q + diagonal_matrix(dropped.astype(z.dtype)))
+    inside = (left / (scale * positive_or_one(xp.abs(z).max(0)))) @ solved.T
+    outside = diagonal_matrix(xp.sign(rows.roots)) - xp.outer(rows.roots, rows.roots) - left @ q.T
     deficient = (l2 > 0) & ((~dropped).sum() < (rows.roots > 0).sum() - 1)
     filler = scale.max() ** 2
-    filled = jnp.outer(rows.roots, rows.roots) / (filler + l2)
-    inverse = inside + filled + jnp.where(deficient, outside / l2, 0)
+    filled = xp.outer(rows.roots, rows.roots) / (filler + l2)
+    inverse = inside + filled + xp.where(deficient, outside / l2, 0)
     return _Dual(targets @ solved @ basis, inverse, filler)
 
 
-@jax.custom_jvp
+@custom_jvp
 def _with_derivative(dual: _Dual, rows: Centred, targets: Array, l2: Array) -> Array:
     return dual.weights
 
 
 @_with_derivative.defjvp
-@precise
 def _with_derivative_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     """`W = a design` with `a (design design' + l2) = targets`: differentiate both."""
     (dual, rows, targets, l2), (_, d_rows, d_targets, d_l2) = primals, tangents
     design, roots = rows.design, rows.roots
 
     def filled(a: Array, roots: Array) -> Array:
-        return dual.filler * jnp.outer(a @ roots, roots)
+        return dual.filler * xp.outer(a @ roots, roots)
 
     def solve(right: Array) -> Array:
         return lax.custom_linear_solve(
-            precise(lambda a: (a @ design) @ design.T + l2 * a + filled(a, roots)),
+            tracing(lambda a: (a @ design) @ design.T + l2 * a + filled(a, roots)),
             right,
-            precise(lambda _, b: b @ dual.inverse),
+            tracing(lambda _, b: b @ dual.inverse),
             symmetric=True,
         )
 

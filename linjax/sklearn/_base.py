@@ -11,10 +11,10 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 
-from .._core.faults import refuse_bad_values
 from .._core.solution import Solution
+from .._data.faults import refuse_bad_values
+from .._data.rows import Block
 from .._fitting.solve import solve
-from .._numerics.rows import Block
 from ._data import needs_float64, read_features, read_labels, read_weights
 from ._sparse import RowSpace
 

@@ -9,8 +9,8 @@ from sklearn.utils.validation import check_is_fitted
 
 import linjax as lj
 
+from .._backend import float_dtype
 from .._core.model import replace
-from .._numerics.tracing import float_dtype
 from ._base import AbstractEstimator
 
 

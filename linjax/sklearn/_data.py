@@ -8,8 +8,8 @@ from scipy import sparse
 from sklearn.preprocessing import LabelEncoder
 from sklearn.utils.validation import column_or_1d, validate_data
 
-from .._core.inputs import as_array, require_shape
-from .._numerics.chunks import LazyArray
+from .._data.inputs import as_array, require_shape
+from .._numerics.unported import LazyArray
 from ._sparse import SparseRows
 
 

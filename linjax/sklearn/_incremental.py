@@ -6,12 +6,12 @@ import jax
 import numpy as np
 from sklearn.utils.metaestimators import available_if
 
+from .._backend import epsilon
 from .._core.running import report, run
 from .._core.solution import Solution, Status, code
+from .._data.rows import AbstractRows
 from .._fitting.moments import Moments
 from .._numerics.moments import Sums, class_sums
-from .._numerics.rows import AbstractRows
-from .._numerics.tracing import epsilon
 from ._base import AbstractEstimator
 from ._data import read_features, read_labels, read_weights
 from ._sparse import principal

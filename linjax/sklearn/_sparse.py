@@ -4,12 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from .._core.faults import refuse_bad_values
-from .._core.schema import Schema
-from .._numerics.chunks import LazyArray
-from .._numerics.limits import MAX_ENTRIES, require_room
-from .._numerics.rows import Block, bucket
-from .._numerics.tracing import float_dtype
+from linjax._numerics.unported import bucket
+
+from .._backend import float_dtype
+from .._data.faults import refuse_bad_values
+from .._data.limits import MAX_ENTRIES, require_room
+from .._data.rows import Block
+from .._data.schema import Schema
+from .._numerics.unported import LazyArray
 
 
 class SparseRows(LazyArray):

@@ -6,10 +6,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from linjax._numerics.unported import COARSE_ROWS
+
+from ..._backend import epsilon
+from ..._data.design import gram
+from ..._data.rows import AbstractRows, Block
 from ..cholesky import diagonal, diagonal_matrix, inverse_factor
-from ..moments import gram
-from ..rows import COARSE_ROWS, AbstractRows, Block
-from ..tracing import epsilon, positive_or_one
+from ..guarded import positive_or_one
 from .plan import Plan
 from .problem import AbstractFamily, Frame, Linear, Point, Problem, scores_of
 

@@ -6,10 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from ..._backend import compiled, epsilon, select
+from ..._data.rows import AbstractRows, Block
 from ..cholesky import diagonal_matrix
+from ..guarded import positive_or_one
 from ..penalty import penalty
-from ..rows import AbstractRows, Block
-from ..tracing import compiled, epsilon, positive_or_one, select
 from . import curvature, directions
 from .curvature import Hessian
 from .plan import Plan

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from ..._backend import select
 from ..cholesky import diagonal
-from ..lapack import singly
-from ..tracing import positive_or_one, select
+from ..guarded import positive_or_one
+from ..unported import singly
 from . import curvature
 from .curvature import Hessian
 from .problem import Point, Problem

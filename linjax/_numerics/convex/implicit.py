@@ -13,8 +13,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from ..rows import AbstractRows, Block
-from ..tracing import epsilon, jvp_of_perturbed, positive_or_one, precise, select
+from ..._backend import epsilon, select, tracing
+from ..._backend.derivatives import jvp_of_perturbed
+from ..._data.rows import AbstractRows, Block
+from ..guarded import positive_or_one
 from . import curvature
 from .curvature import Hessian
 from .problem import AbstractFamily, Linear, Point, Problem, evaluate
@@ -95,7 +97,7 @@ def differentiable(
 
 
 @functools.partial(differentiable.defjvp, symbolic_zeros=True)
-@precise
+@tracing
 def _differentiable_jvp(
     family: AbstractFamily, primals: Any, tangents: Any
 ) -> tuple[Linear, Linear]:
@@ -118,7 +120,7 @@ def _differentiable_jvp(
     change = jvp_of_perturbed(gradient, inputs, tangents[2])[1]
     # The solve can be transposed only if both parts move, and a penalty alone moves no bias.
     change = change._replace(bias=change.bias + 0 * change.weight[:, 0])
-    move = lax.custom_linear_solve(precise(hessian_times), change, precise(solve), symmetric=True)
+    move = lax.custom_linear_solve(tracing(hessian_times), change, tracing(solve), symmetric=True)
     return at, jax.tree.map(lambda a: a * jnp.where(optimum.unbounded, jnp.nan, -1), move)
 
 

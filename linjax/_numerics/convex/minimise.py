@@ -8,13 +8,13 @@ from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float, Int
 
+from ..._backend import compiled, is_eager, select
+from ..._data.limits import MAX_ENTRIES
+from ..._data.rows import AbstractRows, Block
 from .. import wide
 from ..covariance import Blend
-from ..limits import MAX_ENTRIES
 from ..moments import target_sums
 from ..regrouping import with_indicators
-from ..rows import AbstractRows, Block
-from ..tracing import compiled, is_eager, select
 from ..whitening import whiten
 from . import implicit
 from .implicit import Inverse, Optimum

@@ -6,11 +6,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from ..._backend import compiled, epsilon, select
+from ..._data.design import gram
 from ..cholesky import diagonal_matrix
 from ..covariance import standard_units
-from ..lapack import singly
-from ..moments import Sums, gram
-from ..tracing import compiled, epsilon, select
+from ..moments import Sums
+from ..unported import singly
 from ..whitening import Whitening
 from .plan import Plan
 from .problem import AbstractFamily, Frame, Linear, Point, Problem

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from ..moments import combine, project
-from ..rows import Block
+from ..._data.design import combine, project
+from ..._data.rows import Block
 
 Scores = Float[Array, "outputs rows"]
 Point = Float[Array, "outputs coordinates"]

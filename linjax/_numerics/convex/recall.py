@@ -7,9 +7,9 @@ from typing import Any, Self, TypeVar
 import jax
 import numpy as np
 
+from ..._data.host import HostRows
+from ..._data.rows import as_pytree
 from .. import moments
-from ..host import HostRows
-from ..rows import as_pytree
 from . import curvature
 from .curvature import Hessian
 from .problem import Frame

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from ..rows import AbstractRows, Block
-from ..tracing import compiled, select
+from ..._backend import compiled, select
+from ..._data.rows import AbstractRows, Block
 from . import curvature, descent
 from .curvature import Hessian
 from .plan import Plan

@@ -1,4 +1,4 @@
-"""The sharded runner: each device passes over its own rows, and only the results travel.
+"""Sharded rows: each device passes over its own rows, and only the results travel.
 
 Where the layout of the rows is known, a pass is a `shard_map`. Under `jit`, automatic axes hide
 it: a pass is then a `vmap` over as many runs of rows as there are devices, which XLA's partitioner
@@ -11,32 +11,33 @@ from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 import jax
-import jax.core
 import jax.numpy as jnp
 from jax import lax
 from jax.core import Tracer
 from jaxtyping import Array, Bool, Int
 
-from .device import DeviceRows, in_tiles
-from .rows import Block, add, as_pytree
-from .varying import varying
+from .._backend import Boxed, call_traced
+from .design import is_sparse
+from .rows import STATIC, Block, add
+from .traced import TracedRows, masked, stacked
 
 T = TypeVar("T")
 
 _RUNS = "linjax_runs"
 
 
-def device_rows(data: Block, width: int, soft: bool) -> DeviceRows:
-    """The traced runner for `data`: a sharded one if its rows may be on several devices."""
-    layouts = [layout for layout in map(_layout, jax.tree.leaves(data)) if layout is not None]
+def traced_rows(data: Block, **form: Any) -> TracedRows:
+    """The rows of `data`, of the given `form`: sharded if they may be on several devices."""
+    arrays = [] if is_sparse(data.x) else jax.tree.leaves(data)
+    layouts = [layout for layout in map(_layout, arrays) if layout is not None]
     for mesh, axes in layouts:
         if axes:
-            return ShardedRows(_placed(data, mesh, axes), width, soft, (), mesh, axes)
+            return ShardedRows(_placed(data, mesh, axes), mesh, axes, **form)
     for mesh, axes in layouts:
         # So few rows are smaller than the sums that their runs would exchange.
-        if axes is None and len(data.x) > _count(mesh, mesh.auto_axes) * width:
-            return ShardedRows(data, width, soft, (), mesh, None)
-    return DeviceRows(data, width, soft)
+        if axes is None and len(data.x) > _count(mesh, mesh.auto_axes) * form["width"]:
+            return ShardedRows(data, mesh, None, **form)
+    return TracedRows(data, **form)
 
 
 def _layout(array: Any) -> tuple[Any, tuple[str, ...] | None] | None:
@@ -83,23 +84,28 @@ def gathered(array: Any) -> Any:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class ShardedRows(DeviceRows):
+class ShardedRows(TracedRows):
     """Rows split over the `axes` of a mesh, or if `axes` is None, in any way over its devices."""
 
-    mesh: Any = dataclasses.field(default=None, metadata={"static": True})
-    axes: tuple[str, ...] | None = dataclasses.field(default=None, metadata={"static": True})
+    mesh: Any = dataclasses.field(default=None, metadata=STATIC)
+    axes: tuple[str, ...] | None = dataclasses.field(default=None, metadata=STATIC)
+
+    def _unsharded(self, data: Block, stages: Any) -> TracedRows:
+        return TracedRows(data, stages=stages, width=self.width, soft=self.soft)
 
     def _on_shards(self, work: Callable[..., T], args: Any, *, per_row: bool) -> T:
         """Run `work(local_rows, axes, *args)` on each device."""
 
-        def local(data: Block, stages: Any, args: Any) -> T:
-            rows = DeviceRows(data, self.width, self.soft, stages)
-            return work(rows, self.axes or (_RUNS,), *args)
+        def local(data: Block, common: Boxed[Any]) -> T:
+            stages, args = common.value
+            return work(self._unsharded(data, stages), self.axes or (_RUNS,), *args)
 
+        common = Boxed((self.stages, args))
         if self.axes is None:
-            runs = in_tiles(self.data, -(-self.size // _count(self.mesh, self.mesh.auto_axes)))
-            each = jax.vmap(local, (0, None, None), 0 if per_row else None, _RUNS)
-            result = each(runs, self.stages, args)
+            runs = masked(
+                *stacked(self.data, -(-self.size // _count(self.mesh, self.mesh.auto_axes)))
+            )
+            result = jax.vmap(local, (0, None), 0 if per_row else None, _RUNS)(runs, common)
             return (
                 jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), result) if per_row else result
             )
@@ -107,39 +113,31 @@ class ShardedRows(DeviceRows):
         return jax.shard_map(
             local,
             mesh=self.mesh,
-            in_specs=(split, whole, whole),
+            in_specs=(split, whole),
             out_specs=split if per_row else whole,
             check_vma=False,
-        )(_placed(self.data, self.mesh, self.axes), *_placed((self.stages, args), self.mesh))
+        )(_placed(self.data, self.mesh, self.axes), _placed(common, self.mesh))
 
-    def reduce(
-        self,
-        function: Callable[..., T],
-        merge: Callable[[T, T], T],
-        *args: Any,
-        least: int = 0,
-    ) -> T:
-        def work(rows: DeviceRows, axes: tuple[str, ...], function: Any, *args: Any) -> T:
-            part = rows.reduce(function, merge, *args, least=least)
+    def reduce(self, function: Callable[..., T], merge: Callable[[T, T], T], *args: Any) -> T:
+        def work(rows: TracedRows, axes: tuple[str, ...], *args: Any) -> T:
+            part = rows.reduce(function, merge, *args)
             return lax.psum(part, axes) if merge is add else _merge_across(part, merge, axes)
 
-        return self._on_shards(work, (as_pytree(function), *args), per_row=False)
+        return self._on_shards(work, args, per_row=False)
 
     def map(self, function: Callable[..., T], *args: Any) -> T:
-        def work(rows: DeviceRows, _: tuple[str, ...], *call: Any) -> Any:
-            return rows.map(*call)
-
-        values = self._on_shards(work, (as_pytree(function), *args), per_row=True)
-        return jax.tree.map(lambda a: a[: self.size], values)
+        if self.axes is None:  # One plain expression, which XLA shards with what surrounds it.
+            return function(self._block(self.data), *args)
+        return self._on_shards(lambda rows, _, *args: rows.map(function, *args), args, per_row=True)
 
     def whole(self) -> Block:
         """The rows gathered on every device: for wide data, smaller than its scatter."""
-        return DeviceRows(_placed(self.data, self.mesh), self.width, self.soft, self.stages).whole()
+        return self._block(_placed(self.data, self.mesh))
 
     def take(self, index: Int[Array, " picked"], live: Bool[Array, " picked"]) -> Self:
         """Each device gets every picked position, live only for the rows that it holds."""
 
-        def work(rows: DeviceRows, axes: tuple[str, ...], index: Array, live: Array) -> Block:
+        def work(rows: TracedRows, axes: tuple[str, ...], index: Array, live: Array) -> Block:
             local = index - lax.axis_index(axes) * rows.size
             return rows.take(local, live & (local >= 0) & (local < rows.size)).data
 
@@ -155,25 +153,25 @@ def _merge_across(part: T, merge: Callable[[T, T], T], axes: tuple[str, ...]) ->
     return lax.scan(lambda total, part: (merge(total, part), None), zeros, parts)[0]
 
 
-def on_mesh(function: Callable[[DeviceRows, Any], T], rows: DeviceRows, args: Any) -> T:
-    """Call a jitted `function`, in the way that the mesh of the rows needs, if they have one."""
+def call_on_mesh(function: Callable[..., T], rows: TracedRows, *args: Any) -> T:
+    """`function(rows, *args)` as one program, called as the rows' mesh needs, if they have one."""
     meshes = (jax.typeof(array).sharding.mesh for array in jax.tree.leaves(rows.data))
     mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
     if mesh is None:
-        return function(*varying((rows, args), (rows, args)))
+        return call_traced(function, rows, *args)
     with jax.sharding.use_abstract_mesh(mesh):
         if isinstance(rows, ShardedRows):
-            return function(rows, args)
+            return call_traced(function, rows, *args)
         # A `vmap` over fits may be what is sharded, which explicit axes can't follow through a fit.
-        leaves, structure = jax.tree.flatten((rows, args))
+        leaves, structure = jax.tree.flatten(Boxed((rows, *args)))
         outputs = []
 
         def flat(*leaves: Array) -> list[Array]:
-            leaves_out, output = jax.tree.flatten(function(*structure.unflatten(leaves)))
+            result = call_traced(function, *structure.unflatten(leaves).value)
+            leaves_out, output = jax.tree.flatten(Boxed(result))
             outputs.append(output)
             return leaves_out
 
-        results = jax.sharding.auto_axes(flat, axes=mesh.explicit_axes, out_sharding=jax.P())(
-            *leaves
-        )
-        return outputs[0].unflatten(results)
+        automatic = jax.sharding.auto_axes(flat, axes=mesh.explicit_axes, out_sharding=jax.P())
+        results = automatic(*leaves)
+        return outputs[0].unflatten(results).value

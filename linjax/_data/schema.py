@@ -1,18 +1,20 @@
-"""What a model accepts as data, stated once for compiled passes and for error messages."""
+"""What a model accepts as data, stated once for passes and for error messages."""
 
 import abc
 import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from .._numerics.rows import Block, zeroed
-from .._numerics.tracing import float_dtype
+from .._backend import is_differentiated, known, xp
+from .design import Design, entrywise, finite_rows, zeroed
+from .rows import Block
 
 
 def _is_whole(values: Any) -> Any:
+    if values.dtype.kind != "f":
+        return True
     return values == values.__array_namespace__().floor(values)  # `round` doesn't vectorise.
 
 
@@ -28,6 +30,14 @@ class AbstractDomain(abc.ABC):
     def rule(self) -> str:
         """What values must be, and how to get there: it follows "must be" in an error."""
 
+    def marked(self, x: Design) -> Design:
+        """`x` with NaN for each value that is not allowed. Passes find infinities by themselves."""
+        return x if self == REALS else entrywise(self._marked, x)
+
+    def _marked(self, values: Any) -> Any:
+        allowed = self.contains(values)
+        return values if known(allowed.all()) else xp.where(allowed, values, xp.nan)
+
 
 @dataclasses.dataclass(frozen=True)
 class Interval(AbstractDomain):
@@ -37,7 +47,8 @@ class Interval(AbstractDomain):
     high: float = np.inf
 
     def contains(self, values: Any) -> Any:
-        return (abs(values) < np.inf) & (values >= self.low) & (values <= self.high)
+        above = values >= self.low if self.low > -np.inf else values > -np.inf
+        return above & (values <= self.high if self.high < np.inf else values < np.inf)
 
     @property
     def rule(self) -> str:
@@ -92,28 +103,39 @@ class Schema:
 
     Rows of weight 0 become zeros, whatever they held. A bad label, weight or offset makes the
     row's weight NaN, and a bad feature becomes NaN, so that the first sum over the rows shows it.
+
+    Attributes:
+        width: The number of features, or None for rows of any shape.
+        sparse: Whether the model reads sparse blocks. Other models get them dense.
     """
 
     width: int | None
-    """The number of features, or None for rows of any shape."""
     labels: AbstractDomain | None
     features: AbstractDomain = REALS
+    sparse: bool = False
 
     def __call__(self, block: Block) -> Block:
-        dtype, weight = float_dtype(), block.weight.astype(float_dtype())
-        deleted, valid = weight == 0, NON_NEGATIVE.contains(weight)
-
-        def kept(array: jax.Array) -> jax.Array:
-            return zeroed(deleted, array.astype(dtype))
-
-        x, y, offset = jax.tree.map(kept, (block.x, block.y, block.offset))
-        if self.features != REALS:
-            x = jnp.where(self.features.contains(x), x, jnp.nan)
+        x, y, weight, offset = block._replace(x=self.features.marked(block.x))
+        valid = xp.ones(x.shape[0], bool) if offset is None else finite_rows(offset)
         if self.labels is not None and y is not None:
+            classes = isinstance(self.labels, Classes) and y.ndim == 1
+            y = y if classes and y.dtype.kind == "i" and y.itemsize >= 4 else y.astype(x.dtype)
             allowed = self.labels.contains(y)
             valid &= allowed if y.ndim == 1 else allowed.all(1)
-            if isinstance(self.labels, Classes) and y.ndim == 1:
-                y = jnp.where(allowed, y, 0).astype(jnp.int32)
-        if offset is not None:
-            valid &= jnp.isfinite(offset)
-        return Block(x, y, jnp.where(deleted, 0, weight * jnp.where(valid, 1, jnp.nan)), offset)
+            y = xp.asarray(zeroed(~allowed, y), int) if classes else y
+        if weight is None:
+            return Block(x, y, _spoilt(xp.ones(x.shape[0], x.dtype), valid), offset)
+        deleted = weight == 0
+        if not known(~deleted.any()):
+            # The derivative in a weight of 0 depends on its row, if that is a valid one.
+            erased = deleted & ~(is_differentiated(weight) & valid & finite_rows(x))
+            x, y, offset = (a if a is None else zeroed(erased, a) for a in (x, y, offset))
+            weight = zeroed(erased, weight)
+        return Block(x, y, _spoilt(weight, deleted | valid & NON_NEGATIVE.contains(weight)), offset)
+
+
+def _spoilt(weight: Any, valid: Any) -> Any:
+    """`weight` with NaN where not `valid`. A product, unlike `where`, spoils gradients too."""
+    return (
+        weight if known(valid.all()) else weight * xp.where(valid, 1, xp.nan).astype(weight.dtype)
+    )

@@ -1,35 +1,55 @@
-"""Turn what users pass into rows: check shapes and dtypes, and choose the runner."""
+"""Turn what users pass into rows: check shapes and dtypes, and choose the back end."""
 
 import dataclasses
 import math
-from typing import Any, TypeVar
+from typing import Any
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 
-from .._numerics.chunks import LazyArray
-from .._numerics.host import HostRows
-from .._numerics.rows import AbstractRows, Block
-from .._numerics.sharded import device_rows
-from .._numerics.tracing import float_dtype, is_eager
+from .._backend import float_dtype, is_eager, is_host, is_on_host
 from .batches import Batches, is_batches
+from .design import is_sparse
 from .faults import refuse_labels
+from .host import HostRows, block_dtype
 from .resolution import Resolution
+from .rows import AbstractRows, Block
 from .schema import Classes, Schema
+from .sharded import traced_rows
+from .sparse import AbstractSparse, HostSparse, TracedSparse
 
-T = TypeVar("T")
+# Host arrays of this many entries go to an accelerator, if that is the default device. The host
+# fits fewer before a program would be compiled, and more may not fit in the accelerator's memory.
+_ACCELERATED_ENTRIES = range(2**26, 2**30)
 
 
 def as_array(name: str, value: Any) -> Any:
-    """`value` as a JAX, NumPy or lazy array of real numbers, with no copy where none is needed."""
-    if hasattr(value, "tocsr"):
-        raise TypeError(
-            f"{name} is sparse, and the core takes dense arrays. The estimators in linjax.sklearn "
-            "read a sparse matrix a block at a time."
-        )
-    array = _converted(name, value)
+    """`value` as a JAX or NumPy array of real numbers, with no copy where none is needed."""
+    if hasattr(value, "nse"):
+        return value.todense()
+    return _real(name, value.toarray() if scipy.sparse.issparse(value) else _converted(name, value))
+
+
+def as_design(X: Any) -> Any:
+    """The features as an array, or as a sparse matrix if they are SciPy's, `BCOO` or `BCSR`."""
+    if isinstance(X, AbstractSparse):
+        return X
+    if scipy.sparse.issparse(X) and X.ndim == 2:
+        return _real("X", HostSparse.of(X))
+    if not hasattr(X, "nse") or X.ndim != 2 or X.n_batch or X.n_dense:
+        return as_array("X", X)
+    X = X.to_bcoo() if hasattr(X, "to_bcoo") else X
+    if not (is_eager() and is_on_host(X.data)):
+        return _real("X", TracedSparse.of(X.data, *X.indices.T, X.shape))
+    entries, index = np.asarray(X.data, np.float64), np.asarray(X.indices)
+    inside = (index < X.shape).all(1)
+    return as_design(scipy.sparse.coo_array((entries[inside], tuple(index[inside].T)), X.shape))
+
+
+def _real(name: str, array: Any) -> Any:
     if array.dtype.kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.floating):
         text = array.dtype.kind in "OSU" and any(isinstance(a, str | bytes) for a in array.flat)
         raise TypeError(
@@ -41,7 +61,7 @@ def as_array(name: str, value: Any) -> Any:
 
 def _converted(name: str, value: Any) -> Any:
     """An array of any dtype, in which missing values are NaN."""
-    if isinstance(value, jax.Array | LazyArray | np.memmap):
+    if isinstance(value, jax.Array | np.memmap):
         return value
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         return np.where(value.mask, np.nan, as_array(name, value.data))
@@ -115,9 +135,43 @@ def _labels(schema: Schema, y: Any, size: int) -> Any:
     return _for_each_row("y", y, size)
 
 
+def _offsets(schema: Schema, offset: Any, size: int) -> Any:
+    """One value for each row, or for a classifier one for each row and class."""
+    if (
+        offset is None
+        or not isinstance(schema.labels, Classes)
+        or np.shape(offset)[1:] in ((), (1,))
+    ):
+        return _for_each_row("offset", offset, size)
+    offset, shape = as_array("offset", offset), (size, schema.labels.count)
+    require_shape("offset", offset, shape, f"{shape}: one value for each row and class")
+    return offset
+
+
+def readable(array: Any) -> Any:
+    """`array` as NumPy's if its values are on the host, so that using it compiles nothing."""
+    return np.asarray(array) if is_eager() and is_on_host(array) else array
+
+
+def as_rows(X: Any, *others: Any) -> tuple[Any, ...]:
+    """Features of shape `(..., d)`, and arrays with those leading axes, with one such axis."""
+    x = X if hasattr(X, "shape") else as_array("X", X)
+    lead = x.shape[:-1]
+    if x.ndim in (0, 2) or (x.ndim == 1 and np.shape(others[0]) == x.shape):  # Or a lone column.
+        return x, *others
+
+    def flat(name: str, value: Any) -> Any:
+        array = readable(as_array(name, value))
+        require_shape(name, array, (*lead, ...), f"{lead}: one value for each row of X")
+        return array.reshape(-1, *array.shape[len(lead) :])
+
+    named = zip(("y", "sample_weight", "offset"), others, strict=True)
+    return flat("X", x), *(value if value is None else flat(name, value) for name, value in named)
+
+
 def read_block(schema: Schema, X: Any, y: Any, weight: Any = None, offset: Any = None) -> Block:
     """Arrays whose shapes agree with each other and with the schema."""
-    x = as_array("X", X)
+    x = as_design(X)
     if x.shape == (0,):
         raise ValueError("X has no rows.")
     if schema.width is None:
@@ -132,39 +186,49 @@ def read_block(schema: Schema, X: Any, y: Any, weight: Any = None, offset: Any =
         x,
         _labels(schema, y, size),
         _for_each_row("sample_weight", weight, size),
-        _for_each_row("offset", offset, size),
+        _offsets(schema, offset, size),
     )
 
 
-def on_host(x: Any) -> bool:
-    """Whether NumPy can read `x` in place."""
-    if not isinstance(x, jax.Array):
-        return True
-    devices = x.sharding.device_set
-    return len(devices) == 1 and next(iter(devices)).platform == "cpu"
+def rows_of(block: Block, *, sparse: bool = False) -> AbstractRows:
+    """The block's rows, with no stages yet, on the back end that suits where its features are.
+
+    Sparse features stay sparse only if the reader takes `sparse` blocks.
+    """
+    x = block.x
+    if is_eager() and not isinstance(x, TracedSparse) and is_on_host(x) and not _is_accelerated(x):
+        return _host_rows(_to_host(block), sparse)
+    if isinstance(x, HostSparse):
+        places = x.matrix.tocoo()
+        block = block._replace(x=TracedSparse(places.data, places.row, places.col, x.shape))
+    return traced_rows(jax.tree.map(_narrowed, block), **_form(block, sparse))
 
 
-def on_one_device(tree: T) -> T:
-    """A model that was fitted on a mesh, freed from it for use on this process's own rows."""
-
-    def freed(leaf: Any) -> Any:
-        on_mesh = isinstance(leaf, jax.Array) and isinstance(leaf.sharding, jax.NamedSharding)
-        return np.asarray(leaf) if on_mesh and jnp.issubdtype(leaf.dtype, jnp.number) else leaf
-
-    return jax.tree.map(freed, tree)
+def _host_rows(block: Block, sparse: bool) -> HostRows:
+    return HostRows((block,), block_dtype(block.x), **_form(block, sparse))
 
 
-def rows_of(block: Block) -> AbstractRows:
-    """The runner that suits where the block's features are, with no stages yet."""
-    x, shape = block.x, block.x.shape[1:]
-    soft = block.y is not None and block.y.ndim == 2
-    if is_eager() and on_host(x):
-        return HostRows((_to_host(block),), shape, math.prod(shape), soft)
-    block = block._replace(x=x[:]) if isinstance(x, LazyArray) else block
-    return device_rows(jax.tree.map(_narrowed, block), math.prod(shape), soft)
+def _form(block: Block, sparse: bool) -> dict[str, Any]:
+    return {
+        "width": math.prod(block.x.shape[1:]),
+        "soft": block.y is not None and block.y.ndim == 2,
+        "sparse": is_sparse(block.x) and sparse,
+        "densify": is_sparse(block.x) and not sparse,
+    }
+
+
+def _is_accelerated(x: Any) -> bool:
+    if is_host() or type(x) is not np.ndarray or x.size not in _ACCELERATED_ENTRIES:
+        return False
+    return not is_on_host(jax.device_put(0))
 
 
 def _to_host(block: Block) -> Block:
+    if isinstance(x := block.x, TracedSparse):
+        entries, *places = map(np.asarray, (x.entries, x.row, x.column))
+        block = block._replace(
+            x=as_design(scipy.sparse.coo_array((entries, tuple(places)), x.shape))
+        )
     return Block(*(np.asarray(a) if isinstance(a, jax.Array) else a for a in block))
 
 
@@ -188,7 +252,7 @@ def read_rows(
         block = read_block(schema, X, y, weight, offset)
         if not len(block.x):
             raise ValueError("X has no rows.")
-        rows = rows_of(block)
+        rows = rows_of(block, sparse=schema.sparse)
         if resolution is not None:
             resolution.add(rows.data if isinstance(rows, HostRows) else block)
             resolution.require()
@@ -201,6 +265,5 @@ def read_rows(
             "Batches are read from Python, so they can't be used under jit, grad or vmap. Pass X "
             "and y as arrays, which may be sharded."
         )
-    first = rows_of(next(block for block in batches if len(block.x)))
-    assert isinstance(first, HostRows)
+    first = _host_rows(next(block for block in batches if len(block.x)), schema.sparse)
     return dataclasses.replace(first, batches=batches).then(schema)

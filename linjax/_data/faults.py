@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-from .._numerics.rows import Block
-from .._numerics.tracing import float_dtype
+from .._backend import float_dtype
+from .design import dense, is_sparse
+from .rows import Block
 from .schema import NON_NEGATIVE, REALS, AbstractDomain, Classes, Schema
 
 _SEARCH_ENTRIES = 1 << 22
@@ -37,7 +37,9 @@ def _fetched(array: Any) -> Any:
 
 def row_of(array: Any, row: int) -> np.ndarray:
     """One row, as a batch of one. From a sharded array it is the only row that travels."""
-    return np.asarray(_picked(array, row) if isinstance(array, jax.Array) else array[row : row + 1])
+    if isinstance(array, jax.Array):
+        return np.asarray(_picked(array, row))
+    return np.asarray(dense(array[np.array([row])]))
 
 
 @jax.jit
@@ -56,6 +58,13 @@ def _first_bad_row(domain: AbstractDomain, array: Any, weight: Any) -> jax.Array
 
 def _suspects(domain: AbstractDomain, array: Any, weight: Any) -> Iterator[tuple[int, Any, Any]]:
     """Runs of rows that may hold the first bad value: their start, values and deleted rows."""
+    if is_sparse(array):
+        rows = np.asarray(array.by_row(np.arange(len(array))))
+        with np.errstate(over="ignore"):
+            bad = rows[~domain.contains(np.asarray(array.entries, float_dtype()))]
+        for row in np.unique(bad if weight is None else bad[np.asarray(weight)[bad] != 0])[:1]:
+            yield int(row), row_of(array, row), False
+        return
     if isinstance(array, jax.Array) or isinstance(weight, jax.Array):
         if (row := int(_first_bad_row(domain, array, weight))) < len(array):
             yield row, row_of(array, row), False

@@ -8,14 +8,16 @@ import jax
 import numpy as np
 from jax import lax
 
+from .._backend import Boxed
 from .host import HostRows
-from .rows import COARSE_ROWS, AbstractRows
-from .tracing import Boxed
+from .rows import AbstractRows
 
 T = TypeVar("T")
 
 # About how many numbers the items of one batch may hold between them.
 _BATCH_ENTRIES = 2**24
+# About how many rows of a block each item has a copy of.
+_BLOCK_ROWS = 4096
 
 
 def stack(items: Sequence[T]) -> T:
@@ -49,7 +51,7 @@ def each(
     if isinstance(rows, HostRows):
         return stack([function(one) for one in unstack(stacked)])
     count = _length(stacked)
-    entries = (min(rows.size or 0, COARSE_ROWS) + rows.width * (not rows.is_wide)) * rows.width
+    entries = (min(rows.size or 0, _BLOCK_ROWS) + rows.width * (not rows.is_wide)) * rows.width
     most = max(_BATCH_ENTRIES // entries, 1) if batched else 1
     size = max(size for size in range(1, min(most, count) + 1) if count % size == 0)
 

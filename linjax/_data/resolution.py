@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .._numerics.rows import Block
-from .._numerics.tracing import float_dtype
+from .._backend import float_dtype
+from .rows import Block
 from .schema import Classes, Schema
 
 _SAMPLE_ROWS = 64

@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from .._numerics.rows import Block
+from .._backend import on_jax
+from .design import is_sparse
 from .resolution import Resolution
+from .rows import Block
 
 _REITERABLE = "Pass a list, a loader, or an object whose __iter__ starts afresh"
 
@@ -18,7 +20,7 @@ def is_batches(X: Any, y: Any) -> bool:
     if isinstance(X, list | tuple):
         first: Any = X[0] if X else None
         features: Any = first[0] if isinstance(first, list | tuple) and first else first
-        return isinstance(first, dict) or np.ndim(features) >= 2
+        return isinstance(first, dict) or len(np.shape(features)) >= 2
     return isinstance(X, Iterable) or hasattr(X, "__getitem__")
 
 
@@ -51,7 +53,7 @@ class Batches:
 
     def _one_pass(self) -> Iterator[Block]:
         size, form, resolution = 0, None, self.resolution if self.size is None else None
-        for number, batch in enumerate(self.source):
+        for number, batch in enumerate(_as_user(self.source)):
             try:
                 block = self._block(batch)
             except (TypeError, ValueError) as error:
@@ -86,4 +88,17 @@ class Batches:
 
 def _form(block: Block) -> str:
     soft = block.y is not None and block.y.ndim == 2
-    return f"rows of shape {block.x.shape[1:]}" + (" with soft labels" if soft else "")
+    kind = "sparse rows" if is_sparse(block.x) else "rows"
+    return f"{kind} of shape {block.x.shape[1:]}" + (" with soft labels" if soft else "")
+
+
+def _as_user(source: Any) -> Iterator[Any]:
+    """A user's batches, made as they would be outside a fit: a loader may itself call a model."""
+    with on_jax():
+        batches = iter(source)
+    while True:
+        with on_jax():
+            batch = next(batches, batches)
+        if batch is batches:
+            return
+        yield batch

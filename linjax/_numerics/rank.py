@@ -1,0 +1,149 @@
+"""The rank decision: which directions have no spread beyond rounding, and how to leave them out.
+
+The columns are taken from the largest unit to the smallest, and each is regressed on those before
+it. If what is left is rounding noise, the column depends on them. In that order the rounding errors
+of a dependency fall only on columns in larger units, where they don't change the shortest solution.
+"""
+
+from typing import NamedTuple
+
+from jaxtyping import Array, Bool, Float
+
+from .._backend import epsilon, linalg, scan, stop_gradient, when, xp
+from .._data.design import project
+from .._data.rows import AbstractRows, Block
+from .cholesky import diagonal, diagonal_matrix, row_inflations, safe_inverse_factor
+from .covariance import ROUNDINGS, Covariance, Matrix
+from .guarded import positive_or_one, root
+from .moments import Sums
+from .refinement import Residuals, refine
+
+# In machine epsilons: the share of a direction's variance up to which noise is harmless.
+_HARMLESS_SHARE = 1000
+# Rounding a value to a float leaves an error whose standard deviation is under this many epsilons.
+_ONE_ROUNDING = 0.5
+# Noise reaches this F statistic against the labels with a probability of about 1e-12.
+_SIGNIFICANT = 50
+# From this share of a direction's variance, the rounding of its weights shows in the scores.
+_VISIBLE_SHARE = 0.05
+# A part of a combination of columns that is under this share of the whole is negligible.
+_NEGLIGIBLE = 0.01
+# How many rows show whether a dependency holds for ordinary rows, and not only for extreme ones.
+_SAMPLE_ROWS = 256
+
+
+class NullSpace(NamedTuple):
+    """The directions without spread, in standardised units.
+
+    Attributes:
+        null: The orthogonal projector on them.
+        keep: Takes from a row what the limit as `l2` goes to 0 would ignore.
+        unresolved: The columns in a difference that matters, but that rounding hides.
+    """
+
+    null: Matrix
+    keep: Matrix
+    unresolved: Bool[Array, " features"]
+
+
+def right_sides(sums: Sums, scale: Array) -> Float[Array, "count features"]:
+    """The covariances of the features with standardised targets, or with class indicators."""
+    if sums.targets is None:
+        return sums.centred()[1] * root(sums.priors)[:, None] / scale
+    spread = positive_or_one(xp.sqrt(sums.targets.squares * sums.total_weight))
+    return sums.targets.products / spread[:, None] / scale
+
+
+def _is_significant(covariances: Array, variances: Array, size: Array) -> Bool[Array, " columns"]:
+    return size * (covariances**2).mean(0) > _SIGNIFICANT * variances
+
+
+def unresolved_constants(sums: Sums, scale: Array, constant: Array) -> Bool[Array, " features"]:
+    """The columns that count as `constant`, though they vary by whole units or with the labels."""
+    sums = stop_gradient(sums)
+    center, means = sums.centred()
+    variances = (sums.spread() / scale) ** 2 + sums.priors @ (means / scale) ** 2
+    labelled = _is_significant(right_sides(sums, scale), variances, sums.total_weight)
+    labelled &= variances > (_ONE_ROUNDING * epsilon() * center / scale) ** 2
+    return constant & (labelled | (xp.sqrt(variances) * scale >= 1))
+
+
+def rounding_noise(residuals: Residuals, variances: Array) -> tuple[Array, Array, Array]:
+    """For each feature, as variances: the noise in its values and in sums over the columns; the
+    part of that which doesn't come of its offset; and one rounding of its offset to `float_dtype`.
+    """
+    rows, sums, scale = residuals
+    center = sums.centred()[0] / scale
+    own = (ROUNDINGS**2 + len(scale)) * epsilon() ** 2 * variances
+    offset = (ROUNDINGS * (epsilon() if rows is None else rows.epsilon) * center) ** 2
+    return own + offset, own, (_ONE_ROUNDING * epsilon() * center) ** 2
+
+
+def null_space(residuals: Residuals, total: Covariance, known: NullSpace) -> NullSpace:
+    """Add to the `known` null space, of constant columns, that of the `total` covariance.
+
+    A direction that the ridge holds far more firmly than the noise shakes it is harmless, and stays.
+    """
+    rows, sums, scale = residuals
+    varying = 1 - diagonal(known.null)
+    noise, own, one_rounding = (
+        part * varying for part in rounding_noise(residuals, diagonal(total.matrices()[0]))
+    )
+    noisy = total._replace(ridge=total.ridge + diagonal_matrix(noise))
+    directions = refine(residuals, noisy, xp.argsort(-scale, stable=True))[0]
+
+    # Each direction has variance 1, of which the noise, the ridge and the rows have a share.
+    shaken = row_inflations(directions, noise)
+    held = ((directions @ (total.ridge[0] + known.null)) * directions).sum(1)
+    spread = 1 - shaken - held
+    size = sums.total_weight if rows.size is None else rows.size
+    labelled = _is_significant(right_sides(sums, scale) @ directions.T, spread, size)
+    rounded = row_inflations(directions, one_rounding)
+    # Wider floats may hold values that were once rounded to `float_dtype`.
+    is_null = (shaken > spread + _HARMLESS_SHARE * epsilon()) | ((1 - shaken < rounded) & ~labelled)
+    hidden = (
+        is_null & labelled & (spread > rounded + ROUNDINGS**2 * row_inflations(directions, own))
+    )
+
+    def found() -> NullSpace:
+        parts = xp.abs(directions * varying)
+        involved = parts > _NEGLIGIBLE * parts.max(1, keepdims=True)
+        extreme = (shaken > _VISIBLE_SHARE) & _only_in_extremes(rows, directions / scale, involved)
+        null, keep = _projectors(xp.where(is_null[:, None], directions * varying, 0), scale)
+        unresolved = (involved & (hidden | extreme)[:, None]).any(0)
+        return NullSpace(known.null + null, known.keep @ keep, known.unresolved | unresolved)
+
+    return when((is_null | (shaken > _VISIBLE_SHARE)).any(), found, known)
+
+
+def _only_in_extremes(
+    rows: AbstractRows, weights: Matrix, involved: Array
+) -> Bool[Array, " count"]:
+    """Which combinations of columns fail to cancel in ordinary rows, as sentinel values make them."""
+
+    def votes(block: Block) -> Array:
+        x, before = block.x, xp.roll(block.x, 1, 0)
+        live = (block.weight > 0) & xp.roll(block.weight > 0, 1)
+        left = xp.minimum(*(xp.abs(project(w, x - before)) for w in (weights, weights * involved)))
+        fails = left > _NEGLIGIBLE * project(xp.abs(weights), xp.abs(x) + xp.abs(before))
+        return ((4.0 * fails - 1) * live).sum(1)  # Positive if over a quarter of the pairs fail.
+
+    return rows.densified().sample(_SAMPLE_ROWS).sum(votes) > 0
+
+
+def _projectors(vectors: Matrix, scale: Array) -> tuple[Matrix, Matrix]:
+    """`null` and `keep`, from rows that are either null vectors or zero."""
+    present = vectors.any(1)
+    order = xp.argsort(~present, stable=True)
+    basis = linalg.qr(vectors[order].T)[0] * present[order]
+
+    def orthonormal(rows: Matrix) -> Matrix:
+        """Unlike a reflection, a combination of rows keeps the digits of a column's small entries."""
+        rows = rows / positive_or_one(xp.abs(rows).max(1, keepdims=True))
+        return (
+            safe_inverse_factor(rows @ rows.T + diagonal_matrix(1.0 * ~present), epsilon()) @ rows
+        )
+
+    # The shortest weights are orthogonal to the null vectors in the original units.
+    original = scan(lambda rows, _: (orthonormal(rows), None), vectors / scale, xp.arange(2))[0]
+    return basis @ basis.T, xp.eye(len(scale)) - (original / scale).T @ (original * scale)
