@@ -19,7 +19,7 @@ from .._models.expansion import BasisExpansion
 from .._models.glm import GLM
 from .._models.logistic import LogisticRegression
 from .._models.tally import tally
-from .._numerics.convex.problem import AbstractFamily, Linear, scores_of
+from .._numerics.unported import AbstractFamily, Linear, scores_of
 from . import information, student
 from .information import Coordinates, Information, Matrix
 from .table import RATIOS, Summary

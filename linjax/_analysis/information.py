@@ -19,12 +19,10 @@ from .._core.running import run
 from .._data.design import combine, gram
 from .._data.rows import AbstractRows, Block
 from .._models.families import Gaussian, Poisson
-from .._numerics.convex import curvature
-from .._numerics.convex.plan import Plan
-from .._numerics.convex.problem import AbstractFamily, Frame, Linear, scores_of
 from .._numerics.covariance import Blend
 from .._numerics.guarded import positive_or_one
 from .._numerics.moments import Sums, class_sums
+from .._numerics.unported import AbstractFamily, Frame, Linear, Plan, curvature, scores_of
 from .._numerics.whitening import Whitening, whiten
 
 Matrix = Float[np.ndarray, "parameters parameters"]

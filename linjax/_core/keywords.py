@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Bool
@@ -21,6 +22,7 @@ _DOMAINS = {
     "shrinkage": UNIT_INTERVAL,
     "pooling": UNIT_INTERVAL,
 }
+_FOR_EACH_FEATURE = ("l2", "l1")
 
 
 @jax.tree_util.register_static
@@ -56,17 +58,21 @@ def _read(name: str, value: Any, default: Any) -> Any:
             also = ' or "auto"' if name == "shrinkage" else ""
             raise ValueError(f"{name} must be a number{also}, not {value!r}.")
         return AUTO
-    if np.ndim(value) != 0:
+    if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value)):
+        numbers = jnp.asarray(value, float_dtype())
+    else:
+        numbers = np.asarray(value, float_dtype())
+    if numbers.ndim > (name in _FOR_EACH_FEATURE):
+        also = ", or one for each feature" * (name in _FOR_EACH_FEATURE)
         raise ValueError(
-            f"{name} must be one number, not an array of shape {np.shape(value)}. To try several, "
-            "use jax.vmap or cross_validate."
+            f"{name} must be one number{also}, not an array of shape {numbers.shape}. To try "
+            "several, use jax.vmap or cross_validate."
         )
-    if isinstance(value, Tracer):
-        return value.astype(float_dtype())
-    number = np.asarray(value, float_dtype())
-    if not _DOMAINS[name].contains(number):
-        raise ValueError(f"{name} must be {_DOMAINS[name].rule}, not {value}.")
-    return None if default is None and number == 0 else number
+    if isinstance(numbers, Tracer):
+        return numbers
+    if not (allowed := _DOMAINS[name].contains(numbers)).all():
+        raise ValueError(f"{name} must be {_DOMAINS[name].rule}, not {numbers[~allowed][0]:g}.")
+    return None if default is None and not numbers.any() else numbers
 
 
 def in_range(keywords: Mapping[str, Any]) -> Bool[Array, ""]:
@@ -74,5 +80,5 @@ def in_range(keywords: Mapping[str, Any]) -> Bool[Array, ""]:
     allowed = xp.array(True)
     for name, value in keywords.items():
         if value is not None and value is not AUTO:
-            allowed &= _DOMAINS[name].contains(value)
+            allowed &= _DOMAINS[name].contains(value).all()
     return allowed

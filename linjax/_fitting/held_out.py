@@ -18,8 +18,8 @@ from .._data.host import HostRows
 from .._data.rows import AbstractRows, Block
 from .._data.schema import UNIT_INTERVAL, Classes
 from .._data.stacks import each, item, stack, unstack
-from .._numerics.convex.recall import Loan, RecallingRows
 from .._numerics.moments import Sums, class_sums, merge
+from .._numerics.unported import Loan, RecallingRows
 from .folds import Folds
 from .solve import fit, with_keywords_checked
 

@@ -4,15 +4,16 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
 import equinox as eqx
-import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from .._backend import compiled
-from .._core.model import AbstractModel, Options, require_choice
+from .._backend import xp
+from .._core.model import AbstractModel, Options, replace, require_choice
 from .._core.running import per_row
 from .._core.solution import Solution
+from .._data.design import project
 from .._data.rows import AbstractRows, Block
 from .._data.schema import NON_NEGATIVE, REALS, UNIT_INTERVAL, Schema
+from .._numerics.guarded import positive_or_one
 from . import linear
 from .families import AbstractGLMFamily, Gaussian, Logit, Poisson, Probit
 
@@ -34,6 +35,7 @@ class GLM(AbstractModel):
         in_features: The number of features.
         family: `"gaussian"` (the identity link, unit variance), `"logit"` or `"probit"` (responses
             in [0, 1]; weigh a proportion by its trials), or `"poisson"` (the log link).
+        use_bias: Whether there is a bias. Without one it stays at zero.
         key: For a random starting point; without it the parameters are zero.
 
     Example:
@@ -46,6 +48,7 @@ class GLM(AbstractModel):
     weight: Float[Array, "1 features"]
     bias: Float[Array, " 1"]
     family: Literal["gaussian", "logit", "probit", "poisson"] = eqx.field(static=True)
+    use_bias: bool = eqx.field(static=True, default=True)
 
     _keywords: ClassVar[Mapping[str, Any]] = {"l2": 0.0, "l1": None, "offset": None}
 
@@ -54,10 +57,12 @@ class GLM(AbstractModel):
         in_features: int,
         *,
         family: Literal["gaussian", "logit", "probit", "poisson"],
+        use_bias: bool = True,
         key: PRNGKeyArray | None = None,
     ) -> None:
         self.family = require_choice("family", family, tuple(_FAMILIES))
         self.weight, self.bias = linear.initial(in_features, 1, key)
+        self.use_bias = bool(use_bias)
 
     @property
     def _family(self) -> AbstractGLMFamily:
@@ -65,10 +70,10 @@ class GLM(AbstractModel):
 
     @property
     def _schema(self) -> Schema:
-        return Schema(self.weight.shape[-1], _FAMILIES[self.family][1])
+        return Schema(self.weight.shape[-1], _FAMILIES[self.family][1], sparse=True)
 
     def _scores(self, x: Float[Array, "rows features"]) -> Float[Array, "rows 1"]:
-        return x @ self.weight.T + self.bias
+        return project(self.weight, x).T + linear.used_bias(self)
 
     def __call__(
         self, x: Float[ArrayLike, "*batch features"], *, key: PRNGKeyArray | None = None
@@ -88,30 +93,20 @@ class GLM(AbstractModel):
         return per_row(GLM._mean, self, X, offset=offset)
 
     def _loss(self, rows: AbstractRows, *, l2: Any, l1: Any) -> Float[Array, ""]:
-        loss = linear.mean_loss(rows, self._family, self.weight, self.bias, l2, l1)
-        return self._in_full(rows, loss)
+        loss = linear.mean_loss(rows, self._family, self.weight, linear.used_bias(self), l2, l1)
+        return loss + self._constant(rows)
 
-    def _in_full(self, rows: AbstractRows, loss: Array) -> Float[Array, ""]:
-        """Add the terms of the log-likelihood that no parameter changes."""
-        if self.family != "poisson":
-            return _plus_constant(loss, self._family)
-        return _plus_mean(loss, *rows.sum(_saturated, self._family))
+    def _constant(self, rows: AbstractRows) -> Any:
+        """The terms of the mean negative log-likelihood that no parameter changes."""
+        if isinstance(constant := self._family.saturated(xp.zeros(1)), float):
+            return constant
+        total, count = rows.sum(_saturated, self._family)
+        return total / positive_or_one(count)
 
     def _solve(self, rows: AbstractRows, options: Options, *, l2: Any, l1: Any) -> Solution[Self]:
         solution = linear.solve_convex(self, self._family, rows, options, l2, l1)
-        loss = self._in_full(rows, solution.loss)
-        return Solution(solution.model, loss, solution.steps, solution.status)
+        return replace(solution, loss=solution.loss + self._constant(rows))
 
 
 def _saturated(block: Block, family: AbstractGLMFamily) -> tuple[Array, Array]:
     return (family.saturated(block.y) * block.weight).sum(), block.weight.sum()
-
-
-@compiled
-def _plus_constant(loss: Array, family: AbstractGLMFamily) -> Float[Array, ""]:
-    return loss + family.saturated(jnp.zeros_like(loss))
-
-
-@compiled
-def _plus_mean(loss: Array, total: Array, count: Array) -> Float[Array, ""]:
-    return loss + total / count

@@ -7,20 +7,14 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._backend import (
-    as_result,
-    attach,
-    float_dtype,
-    xp,
-)
+from .._backend import as_result, attach, float_dtype, stop_gradient, xp
+from .._convex.family import AbstractFamily, Point
+from .._convex.minimise import Minimum, Task, minimise
+from .._convex.problem import scores_of, weighted
 from .._core.model import Options, replace, require_count
 from .._core.solution import Model, Solution, Status, conclude, data_status, first_of
-from .._data.design import project
 from .._data.rows import AbstractRows, Block, as_pytree
-from .._data.schema import Classes, Schema
-from .._numerics.convex.minimise import Minimum, minimise
-from .._numerics.convex.preparation import Task
-from .._numerics.convex.problem import AbstractFamily, Linear
+from .._numerics.guarded import positive_or_one
 from .._numerics.penalty import penalty
 
 RowLoss = Callable[[Float[Array, "outputs rows"], Block], Float[Array, " rows"]]
@@ -33,74 +27,77 @@ def num_outputs(num_classes: int) -> int:
 
 def outputs(per_class: Float[Array, "classes ..."]) -> Float[Array, "outputs ..."]:
     """Two classes share one linear function: the difference of theirs."""
-    return xp.diff(per_class, axis=0) if len(per_class) == 2 else per_class
+    return per_class[1:] - per_class[:1] if len(per_class) == 2 else per_class
 
 
 def initial(in_features: int, count: int, key: PRNGKeyArray | None) -> tuple[Array, Array]:
     """A weight and a bias: zeros, or with a key, weights that give scores of about unit size."""
     shape = (count, require_count("in_features", in_features, 1))
-    weight, bias = as_result((np.zeros(shape), np.zeros(count)))
+    weight, bias = as_result((np.zeros(shape, float_dtype()), np.zeros(count, float_dtype())))
     if key is not None:
         weight = jax.random.normal(key, shape, float_dtype()) / in_features**0.5
-    return weight, bias
+    return weight, bias  # pyright: ignore[reportReturnType]
 
 
 def indicators(block: Block, num_classes: int) -> Float[Array, "classes rows"]:
     """The labels as a row for each class: one-hot, or soft as they were given."""
     if block.y.ndim == 2:
         return block.y.T
-    return (block.y == xp.arange(num_classes)[:, None]).astype(block.x.dtype)
+    return (block.y == xp.arange(num_classes, dtype=block.y.dtype)[:, None]).astype(block.x.dtype)
 
 
 def class_weights(rows: AbstractRows, num_classes: int) -> Float[Array, " classes"]:
     """Each class's total weight."""
-    return rows.sum(_class_weights, Schema(None, Classes(num_classes)))
+    return rows.sum(lambda block: indicators(block, num_classes) @ block.weight)
 
 
-def _class_weights(block: Block, schema: Any) -> Float[Array, " classes"]:
-    return (indicators(block, schema.labels.count) * block.weight).sum(1)
+def as_point(weight: Array, bias: Array) -> Point:
+    """The parameters as one matrix, with the bias last."""
+    return xp.concatenate([weight, bias[:, None]], 1)
+
+
+def used_bias(model: Any) -> Float[Array, " outputs"]:
+    """The model's bias, which has no gradient if it was made with `use_bias=False`."""
+    return model.bias if model.use_bias else stop_gradient(model.bias)
 
 
 def mean_loss(
     rows: AbstractRows, row_loss: RowLoss, weight: Array, bias: Array, l2: Any = 0.0, l1: Any = None
 ) -> Float[Array, ""]:
-    """The weighted mean of `row_loss(scores, block)`, plus `l2/2 |weight|^2 + l1 |weight|_1`."""
-    return _penalised(*rows.sum(_total_loss, as_pytree(row_loss), weight, bias), weight, l2, l1)
+    """The weighted mean of `row_loss(scores, block)`, plus `l2/2 |weight|^2 + l1 |weight|_1`.
+
+    The scores include the offsets. The mean of no rows is 0.
+    """
+    total, count = rows.sum(_total_loss, as_pytree(row_loss), as_point(weight, bias))
+    return total / positive_or_one(count) + penalty(weight, l2, l1)
 
 
-def _total_loss(block: Block, row_loss: RowLoss, weight: Array, bias: Array) -> tuple[Array, Array]:
-    scores = project(weight, block.x) + bias[:, None]
-    # A deleted row may overflow on its own, and 0 times infinity is NaN.
-    losses = row_loss(xp.where(block.weight == 0, 0, scores), block)
-    return (losses * block.weight).sum(), block.weight.sum()
-
-
-def _penalised(total: Array, count: Array, weight: Array, l2: Any, l1: Any) -> Array:
-    return total / count + penalty(weight, l2, l1)
+def _total_loss(block: Block, row_loss: RowLoss, point: Point) -> tuple[Array, Array]:
+    losses = row_loss(scores_of(point, block, getattr(row_loss, "extras", 0)), block)
+    return weighted(losses, block.weight).sum(), block.weight.sum()
 
 
 def solve_convex(
     model: Model, family: AbstractFamily, rows: AbstractRows, options: Options, l2: Any, l1: Any
 ) -> Solution[Model]:
-    """The minimiser of `mean_loss` for a convex `family`, from the model's parameters."""
-    start = Linear(*(getattr(model, name) for name in Linear._fields))
-    minimum = minimise(rows, Task(family, start, l2, l1, *options))
-    loss = attach(
-        minimum.loss, lambda: mean_loss(rows, family, minimum.weight, minimum.bias, l2, l1)
-    )
-    minimum = minimum._replace(loss=loss)
-    return _concluded(model, minimum)
+    """The minimiser of `mean_loss`, from the parameters of a model that has `use_bias`."""
+    start = as_point(*(getattr(model, name) for name in ("weight", "bias")))
+    use_bias = getattr(model, "use_bias", True)
+    minimum = minimise(rows, Task(family, start, l2, l1, options.max_steps, options.tol, use_bias))
+    weight, bias = minimum.point[:, :-1], minimum.point[:, -1]
+    loss = attach(minimum.loss, lambda: mean_loss(rows, family, weight, bias, l2, l1))
+    return concluded(replace(model, weight=weight, bias=bias), minimum._replace(loss=loss))
 
 
-def _concluded(model: Model, minimum: Minimum) -> Solution[Model]:
+def concluded(model: Model, minimum: Minimum) -> Solution[Model]:
+    """The solution whose `model` holds the parameters of `minimum`."""
+    separable = minimum.separating.any()
     status = first_of(
         (~xp.isfinite(minimum.loss), Status.diverged),
-        (minimum.unbounded, Status.separable),
+        (separable, Status.separable),
+        (minimum.unresolved.any(), Status.unresolved),
         (~minimum.converged, Status.max_steps),
     )
-    return conclude(
-        replace(model, weight=minimum.weight, bias=minimum.bias),
-        minimum.loss,
-        data_status(minimum.counts, minimum.finite, otherwise=status),
-        minimum.steps,
-    )
+    status = data_status(minimum.counts, minimum.finite, otherwise=status)
+    columns = xp.where(separable, minimum.separating[:-1], minimum.unresolved)
+    return conclude(model, minimum.loss, status, minimum.steps, columns)

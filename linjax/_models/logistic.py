@@ -6,11 +6,11 @@ from typing import Any, ClassVar, Self
 import equinox as eqx
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from .._convex.family import AbstractFamily
 from .._core.model import AbstractLinearClassifier, AbstractProbabilisticClassifier, Options
 from .._core.solution import Solution
 from .._data.rows import AbstractRows
 from .._data.schema import NON_NEGATIVE, Classes, Schema
-from .._numerics.convex.problem import AbstractFamily
 from . import linear
 from .families import Logit, Softmax
 
@@ -19,11 +19,13 @@ class LogisticRegression(AbstractLinearClassifier, AbstractProbabilisticClassifi
     """Probabilities that are the softmax of linear scores.
 
     The loss is the mean cross-entropy plus `l2/2 |weight|^2 + l1 |weight|_1`. Labels may be soft.
+    `offset`, a keyword of the loss, is a known term of each score.
     Without a penalty, separable classes leave it no minimum: the fit then stops with a warning.
 
     Args:
         in_features: The number of features.
         num_classes: The number of classes.
+        use_bias: Whether there is a bias. Without one it stays at zero.
         key: For a random starting point; without it the parameters are zero.
 
     Example:
@@ -36,25 +38,33 @@ class LogisticRegression(AbstractLinearClassifier, AbstractProbabilisticClassifi
     weight: Float[Array, "outputs features"]
     bias: Float[Array, " outputs"]
     num_classes: int = eqx.field(static=True)
+    use_bias: bool = eqx.field(static=True, default=True)
 
-    _keywords: ClassVar[Mapping[str, Any]] = {"l2": 0.0, "l1": None}
+    _keywords: ClassVar[Mapping[str, Any]] = {"l2": 0.0, "l1": None, "offset": None}
 
     def __init__(
-        self, in_features: int, num_classes: int, *, key: PRNGKeyArray | None = None
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        use_bias: bool = True,
+        key: PRNGKeyArray | None = None,
     ) -> None:
         self.weight, self.bias = linear.initial(in_features, linear.num_outputs(num_classes), key)
-        self.num_classes = int(num_classes)
+        self.num_classes, self.use_bias = int(num_classes), bool(use_bias)
 
     @property
     def _schema(self) -> Schema:
-        return Schema(self.weight.shape[-1], Classes(self.num_classes, soft=NON_NEGATIVE))
+        return Schema(
+            self.weight.shape[-1], Classes(self.num_classes, soft=NON_NEGATIVE), sparse=True
+        )
 
     @property
     def _family(self) -> AbstractFamily:
         return Logit() if self.num_classes == 2 else Softmax(self.num_classes)
 
     def _loss(self, rows: AbstractRows, *, l2: Any, l1: Any) -> Float[Array, ""]:
-        return linear.mean_loss(rows, self._family, self.weight, self.bias, l2, l1)
+        return linear.mean_loss(rows, self._family, self.weight, linear.used_bias(self), l2, l1)
 
     def _solve(self, rows: AbstractRows, options: Options, *, l2: Any, l1: Any) -> Solution[Self]:
         return linear.solve_convex(self, self._family, rows, options, l2, l1)

@@ -1,1 +1,1 @@
-"""Rows, moments, whitening, eigenproblems and the convex minimiser. Knows no model."""
+"""Moments, whitening and eigenproblems. Knows no model."""

@@ -18,3 +18,6 @@ def singly(function: Any, **options: Any) -> Any:
 
 def inverse(matrix: Any, lower: bool = False) -> Any:
     return inverse_lower(matrix) if lower else _inverse(matrix)
+
+
+Loan = RecallingRows = AbstractFamily = Linear = Frame = Plan = curvature = scores_of = Any

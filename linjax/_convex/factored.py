@@ -1,0 +1,264 @@
+"""The preconditioner that is a factorised Hessian, of all the rows or of a sample.
+
+The Hessian is measured in a frame: coordinates in which the one measured before it is the
+identity. So it is always well-conditioned, whatever the columns' units and correlations, and a
+row that has lost its curvature, as an outlier does, leaves no trace in it.
+"""
+
+import dataclasses
+import functools
+from typing import ClassVar, Literal, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._backend import linalg, scan, xp
+from .._data.design import gram
+from .._data.rows import STATIC, AbstractRows, Block
+from .._numerics.guarded import positive_or_one
+from .family import AbstractFamily, Point
+from .problem import Problem, predictor, weighted
+
+# The most parameters in one Hessian, and the most entries in the Hessians of all the outputs.
+_MOST_COUPLED, _MOST_ENTRIES = 512, 2**24
+# A sample has at least this many rows for each parameter: its eigenvalues are then within a
+# factor of three of the Hessian's.
+_OVERSAMPLING = 5
+# A sample may miss a direction, so this share of the Hessian before it is added.
+_PADDING = 0.01
+# The random projections that estimate a row's leverage.
+_PROJECTIONS = 4
+# Products of fewer outputs than this wait for memory, and fewer multiplications for the caller.
+_MEMORY_BOUND, _OVERHEAD = 8, 5e6
+
+
+def pass_cost(size: int, terms: int, outputs: int) -> float:
+    """The multiplications that one pass over dense rows is worth."""
+    return 2 * size * terms * max(outputs, _MEMORY_BOUND) + _OVERHEAD
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How much of the Hessian is measured.
+
+    Attributes:
+        kind: One matrix for all parameters, one for each output, or one that the outputs share.
+        share: Of the rows that are drawn.
+        cost: Of measuring and factorising it, in passes.
+        exact: Whether it is the whole Hessian.
+    """
+
+    kind: Literal["coupled", "blocks", "shared"]
+    share: float
+    cost: float
+    exact: bool
+
+    @classmethod
+    def of(cls, family: AbstractFamily, size: int, terms: int, outputs: int) -> "Layout":
+        """The fullest Hessian that fits, from as many rows as cost one pass."""
+        outputs -= family.extras
+        if outputs == 1 or family.quadratic or outputs * terms**2 > _MOST_ENTRIES:
+            kind, count, side = "shared", 1, terms
+        elif family.shift_invariant and outputs * terms <= _MOST_COUPLED:
+            kind, count, side = "coupled", 1, outputs * terms
+        else:
+            kind, count, side = "blocks", outputs, terms
+        one_pass, each_row = pass_cost(size, terms, outputs), count * (terms**2 + side**2 / 2)
+        drawn = min(max(one_pass / each_row, _OVERSAMPLING * side), size)
+        cost = 1 + (drawn * each_row + count * side**3) / one_pass
+        whole = kind != "shared" and (kind == "coupled" or not family.shift_invariant)
+        exact = drawn == size and not family.extras and (whole or outputs == 1)
+        return cls(kind, drawn / size, cost, exact)
+
+
+class Frame(NamedTuple):
+    """The coordinates `matrix @ (x, 1)`.
+
+    Attributes:
+        null: Its columns span the coordinates that no row has. None if there are none.
+        curvature: The rows' mean curvature in the Hessian that is the identity here.
+    """
+
+    matrix: Float[Array, "terms terms"]
+    null: Float[Array, "terms terms"] | None
+    curvature: Float[Array, ""]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Factored:
+    """The inverse Hessian `matrix' root' root matrix`.
+
+    Attributes:
+        root: A stack of triangular matrices; or, if the outputs share a Hessian, a diagonal.
+        frame: For the next measurement.
+        scale: Each feature's rough size, in units of which its square can't overflow.
+        curvature: Each output's mean curvature.
+        size: Each feature's root mean square, with the rows weighted by their curvature.
+    """
+
+    matrix: Float[Array, "terms terms"]
+    root: Float[Array, "..."]
+    frame: Frame
+    scale: Float[Array, " features"]
+    curvature: Float[Array, " outputs"]
+    size: Float[Array, " features"]
+    layout: Layout = dataclasses.field(metadata=STATIC)
+
+    patience: ClassVar[int] = 500
+    """The most products that one system may take."""
+    sees_correlations: ClassVar[bool] = True
+
+    @classmethod
+    def of_frame(cls, frame: Frame, scale: Array, layout: Layout, outputs: int, extras: int):
+        """The preconditioner that `frame` whitens: that of a loss whose curvature is 1."""
+        count, terms = outputs - extras, len(frame.matrix)
+        shape = {"coupled": (1, count * terms, count * terms), "blocks": (count, terms, terms)}
+        root = xp.ones((count, terms)) if layout.kind == "shared" else xp.zeros(shape[layout.kind])
+        return cls(frame.matrix, root, frame, scale, xp.ones(outputs), scale, layout)
+
+    @property
+    def cost(self) -> float:
+        return self.layout.cost
+
+    @property
+    def exact(self) -> bool:
+        return self.layout.exact
+
+    @property
+    def amplification(self) -> Float[Array, ""]:
+        """How much of the gradient's rounding error, squared, reaches the decrement."""
+        return ((self.frame.matrix[:, :-1] * self.size) ** 2).sum() * self.frame.curvature
+
+    def solve(self, right: Point) -> Point:
+        """The product of the inverse with `right`."""
+        count = self.root.size // self.root.shape[-1] if self.root.ndim == 3 else self.root.size
+        count //= len(self.matrix)
+        white = right[:count] @ self.matrix.T
+        if self.root.ndim == 2:
+            white = white * self.root**2
+        else:
+            half = self.root @ xp.asarray(white, self.root.dtype).reshape(len(self.root), -1, 1)
+            white = (half.mT @ self.root).reshape(white.shape)
+        if count == len(right):
+            return white @ self.matrix
+        return xp.concatenate([white @ self.matrix, right[count:] / self.curvature[count:, None]])
+
+    def measured(self, problem: Problem, expanded: AbstractRows) -> "Factored":
+        """The preconditioner at the point where the rows were expanded."""
+        frame, layout, epsilon = self.frame, self.layout, expanded.epsilon
+        sketch = _projections(len(frame.matrix)) @ frame.matrix
+        measure = functools.partial(_measure, layout)
+        sums = expanded.sum(measure, problem.family, frame.matrix, sketch, self.scale)
+        hessian, curvature, squares = (part / problem.total_weight for part in sums)
+        curvature = xp.where(problem.present, positive_or_one(curvature), 0)
+        count = len(curvature) - problem.family.extras
+        present, own = problem.present[:count], curvature[:count]
+        mean = own.sum() / present.sum()
+        size = xp.sqrt(squares / own.sum()) * self.scale
+        # What every output has beside its rows: the penalty, and at least the rounding error.
+        floor = xp.where(size > 0, epsilon * size, epsilon**0.5 * self.scale) * xp.sqrt(mean)
+        ridge = xp.hypot(xp.sqrt(problem.l2), xp.append(floor, 0))
+        common = gram((frame.matrix * ridge).T) + (0 if frame.null is None else gram(frame.null.T))
+        padding = (_PADDING if layout.share < 1 else epsilon) / frame.curvature
+        identity = xp.eye(len(common))
+        pooled = _pooled(hessian, len(common)) / present.sum() + common + padding * mean * identity
+        update = _inverse_root(pooled, epsilon)
+        null = None if frame.null is None else update @ frame.null
+        new = Frame(update @ frame.matrix, null, mean)
+        if layout.kind == "shared":
+            matrix, root = new.matrix, _shared_root(own / mean, ((new.matrix * ridge) ** 2).sum(1))
+        else:
+            blocks = common + xp.where(present, padding * own, 1)[:, None, None] * identity
+            if layout.kind == "coupled":
+                blocks = _coupled(
+                    blocks, xp.where(present, own, xp.inf).min() / mean, present, pooled
+                )
+            matrix, root = frame.matrix, _inverse_root(hessian + blocks, epsilon)
+        return Factored(matrix, root, new, self.scale, positive_or_one(curvature), size, layout)
+
+
+@functools.cache
+def _projections(terms: int) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal((_PROJECTIONS, terms), np.float32)
+
+
+def _inverse_root(matrices: Array, epsilon: float) -> Array:
+    """The inverse Cholesky factors, with the diagonals raised by more than rounding can lower."""
+    side = matrices.shape[-1]
+    return linalg.inverse_cholesky(matrices * (1 + 4 * side * epsilon * xp.eye(side)))
+
+
+def _pooled(hessian: Array, terms: int) -> Float[Array, "terms terms"]:
+    """The sum of the outputs' own blocks."""
+    if hessian.shape[-1] == terms:
+        return hessian.sum(0)
+    return xp.einsum("kikj->ij", hessian.reshape(-1, terms, hessian.shape[-1] // terms, terms))
+
+
+def _shared_root(ratio: Float[Array, " outputs"], penalty: Float[Array, " terms"]) -> Point:
+    """Each output's Hessian is `ratio` times the mean, but for the part that is the `penalty`."""
+    return positive_or_one(ratio[:, None] * xp.maximum(1 - penalty, 0) + penalty) ** -0.5
+
+
+def _coupled(blocks: Array, least: Array, present: Array, pooled: Array) -> Array:
+    """The `blocks` as one matrix, with curvature added along the shifts that the loss can't see."""
+    count, terms = blocks.shape[:2]
+    shifts = (present[:, None] & present)[:, None, :, None] * (least / count * pooled)[:, None]
+    whole = xp.eye(count)[:, None, :, None] * blocks[:, :, None] + shifts
+    return whole.reshape(1, count * terms, count * terms)
+
+
+def _measure(
+    layout: Layout, block: Block, family: AbstractFamily, matrix: Array, sketch: Array, scale: Array
+) -> tuple[Array, Array, Array]:
+    """A block's Hessian in the frame `matrix`, its curvature, and that times each square."""
+    x, expansion = block.x, block.y.derivatives.curvature
+    every = weighted(xp.abs(family.diagonal(expansion)), block.weight)
+    curvature = every[: len(every) - family.extras]
+    leverage = None if layout.share == 1 else (predictor(sketch, x) ** 2).sum(0)
+    matrix, inverse_scale = xp.asarray(matrix, x.dtype), xp.asarray(1 / scale, x.dtype)
+
+    def sample(weight: Array) -> tuple[Array, Array | slice, Array, Array]:
+        """Rows in the frame, their places, how many rows each stands for, and their squares."""
+        index, multiple = slice(None), xp.ones_like(weight)
+        if leverage is not None:
+            index, multiple = _draw(weight * leverage, layout.share)
+        drawn, root = x[index], xp.sqrt(weight[index] * multiple)[:, None]
+        squares = ((drawn * inverse_scale * root) ** 2).sum(0)
+        return drawn @ matrix[:, :-1].T + matrix[:, -1], index, multiple, squares
+
+    def hessian(_: None, weight: Array) -> tuple[None, tuple[Array, Array]]:
+        z, index, multiple, squares = sample(weight)
+        return None, (gram(z * xp.sqrt(weight[index] * multiple)[:, None]), squares)
+
+    if layout.kind == "shared":
+        matrices, squares = hessian(None, curvature.sum(0))[1]
+        return matrices[None], every.sum(1), squares
+    if layout.kind == "blocks":
+        matrices, squares = scan(hessian, None, curvature)[1]
+        return matrices, every.sum(1), squares.sum(0)
+    z, index, multiple, squares = sample(curvature.sum(0))
+    count, terms = len(curvature), len(matrix)
+
+    def outer(factors: Array) -> Array:
+        return (factors[:, None] * z.T).reshape(count * terms, -1)
+
+    # The outputs' own blocks are measured apart: as p - p^2 they would cancel where p is near 1.
+    root = xp.sqrt(block.weight[index] * multiple)
+    across = gram(outer(family.coupling(expansion)[:, index] * root).T)
+    within = (outer(curvature[:, index] * multiple) @ z).reshape(count, terms, 1, terms)
+    same = xp.eye(count, dtype=bool)[:, None, :, None]
+    whole = xp.where(same, within, -across.reshape(count, terms, count, terms))
+    return whole.reshape(1, *across.shape), every.sum(1), squares
+
+
+def _draw(importance: Float[Array, " rows"], share: float) -> tuple[Array, Array]:
+    """A systematic sample in proportion to `importance`, and how many rows each stands for."""
+    count = int(len(importance) * share) + 1
+    cumulative = xp.cumsum(importance)
+    spacing = cumulative[-1] / count
+    marks = (xp.arange(count, dtype=importance.dtype) + 0.5) * spacing
+    index = xp.minimum(xp.searchsorted(cumulative, marks), len(importance) - 1)
+    return index, spacing / positive_or_one(importance[index])

@@ -1,0 +1,76 @@
+"""Tell a minimum from a loss that has none, because some outcomes can be predicted perfectly.
+
+Near a minimum, Newton's step moves every score by little. A row that is predicted ever better
+gains next to nothing, yet moves by about 1 at each step. So does an outlier, until the other rows
+outweigh it. The loss has no minimum if the step can be followed for ever and harms no row.
+"""
+
+from jaxtyping import Array, Bool, Float
+
+from .._backend import xp
+from .._data.design import combine, entrywise
+from .._data.rows import AbstractRows, Block
+from .._numerics.guarded import positive_or_one
+from .family import AbstractFamily, Point
+from .problem import Problem, predictor
+
+# Over a move this long, the curvature changes by about as large a share.
+_SHORT_MOVE = 0.01
+# An escaping row moves by at least this, and loses at least this share of its slope.
+_LONG_MOVE, _LOST_SLOPE = 0.05, 0.25
+# Next to a move of about 1, less than this is taken for the error of the step.
+_NO_MOVE = 2e-3
+# After a move this long, a row's slope has the sign that it keeps for ever.
+_FOREVER = 60.0
+
+
+def moves(
+    problem: Problem, expanded: AbstractRows, step: Point, rounding: Array
+) -> tuple[Bool[Array, ""], Bool[Array, ""]]:
+    """Whether `step` moves any row too far for the quadratic model, and whether any is escaping.
+
+    `rounding` is the error of a score. A row with no curvature doesn't count.
+    """
+    far, escaping = expanded.sum(_count_moves, problem.family, step, 10 * rounding)
+    return far > 0, escaping > 0
+
+
+def _count_moves(block: Block, family: AbstractFamily, step: Point, error: Array) -> Array:
+    _, slope, curvature = block.y.derivatives
+    change = family.times(curvature, predictor(step, block.x, family.extras))
+    diagonal, error = xp.abs(family.diagonal(curvature)), xp.asarray(error, slope.dtype)
+    counts = (diagonal > xp.finfo(slope.dtype).tiny) & (block.weight > 0)
+    far = counts & (xp.abs(change) > (_SHORT_MOVE + error) * diagonal)
+    long = counts & (xp.abs(change) > (_LONG_MOVE + error) * diagonal)
+    escaping = long & (-xp.sign(slope) * change > _LOST_SLOPE * xp.abs(slope))
+    return xp.stack([far.any(), escaping.any()]).astype(slope.dtype)
+
+
+def separating_terms(
+    problem: Problem, expanded: AbstractRows, step: Point
+) -> Bool[Array, " terms"]:
+    """The terms along which `step` shows that the loss falls for ever; or none."""
+    total, count = expanded.sum(_entries)
+    typical = xp.append(total / positive_or_one(count), 1)
+    direction = xp.where((xp.abs(step) * typical > _NO_MOVE) & ~problem.penalised, step, 0)
+    harmed, helped = expanded.sum(_count_harm, problem.family, direction)
+    return (direction != 0).any(0) & (harmed == 0) & (helped > 0)
+
+
+def _entries(block: Block) -> tuple[Float[Array, " features"], Float[Array, " features"]]:
+    """Each column's sum of sizes, and its number of entries that are not 0."""
+    sizes, live = entrywise(xp.abs, block.x), (block.weight > 0)[None]
+    return combine(live, sizes)[0], combine(live, entrywise(xp.sign, sizes))[0]
+
+
+def _count_harm(block: Block, family: AbstractFamily, direction: Point) -> Array:
+    change = predictor(direction, block.x, family.extras)
+    # An outlier's direction moves the other rows by little, but with nothing cancelled.
+    terms = predictor(xp.abs(direction), entrywise(xp.abs, block.x), family.extras).max(0)
+    length = xp.abs(change).max(0)
+    distant = block.y.scores + change / positive_or_one(length) * _FOREVER
+    slope = family.derivatives(distant, block._replace(y=block.y.labels)).slope
+    rise = (slope / positive_or_one(xp.abs(slope).max(0)) * change).sum(0)
+    error, live = _NO_MOVE * xp.minimum(terms, 1), block.weight > 0
+    harmed = live & (length > error) & ~(rise <= error)  # A slope that overflows is harm.
+    return xp.stack([harmed.any(), (live & (length > _LONG_MOVE)).any()]).astype(slope.dtype)
