@@ -232,13 +232,13 @@ def test_a_stored_state_resumes_to_the_same_bits(settings, tmp_path):
 # Compilation and transformations
 
 
-def test_an_equal_optimiser_and_new_counts_compile_nothing(caplog):
+def test_an_equal_optimiser_and_new_steps_and_penalties_compile_nothing(caplog):
     def optimizer(rate):
         return optax.chain(optax.clip(1.0), optax.adamw(optax.cosine_decay_schedule(rate, 50)))
 
     first = train(optimizer=optimizer(0.01), l2=0.1)
     with jax.log_compiles():
-        train(X=X[:85], y=y[:85], optimizer=optimizer(0.01), steps=31, l2=0.2)
+        train(X=2 * X, optimizer=optimizer(0.01), steps=31, l2=0.2)
     assert "Compiling" not in caplog.text
     assert train(optimizer=optimizer(0.02), l2=0.1).loss < first.loss
 

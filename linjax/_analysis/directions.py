@@ -2,20 +2,19 @@
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._backend import compiled, is_eager
+from .._backend import call_on_host, is_eager, xp
 from .._core.geometry import Hyperplane
 from .._core.running import report, run
 from .._core.solution import Solution, conclude, sums_status
 from .._data.inputs import read_rows
+from .._data.rows import AbstractRows
 from .._data.schema import Classes, Schema
 from .._fitting.solve import solve
-from .._models.criterion import Criterion, CriterionDiscriminant
-from .._numerics.moments import Sums, class_sums
+from .._models.criterion import Criterion, CriterionDiscriminant, evaluate
+from .._numerics.moments import class_sums
 from .leverage import as_matrix
 
 
@@ -31,18 +30,18 @@ def mean_difference(X: Any, y: Any, *, sample_weight: Any = None) -> Float[Array
         ```
     """
     x = as_matrix(X)
-    schema = Schema(x.shape[1], Classes(2))
+    schema = Schema(x.shape[1], Classes(2), sparse=True)
     rows = read_rows(schema, x, y, sample_weight)
-    direction = report(_unit_gap(run(class_sums, rows, 2, "diagonal")), schema, rows).model
-    if is_eager() and np.isnan(direction).any():
+    direction = report(run(_unit_gap, rows), schema, rows).model
+    if is_eager() and np.isnan(np.asarray(direction)).any():
         raise ValueError("The two classes have the same mean, so it gives no direction.")
     return direction
 
 
-@compiled
-def _unit_gap(sums: Sums) -> Solution[Array]:
+def _unit_gap(rows: AbstractRows) -> Solution[Array]:
+    sums = class_sums(rows, 2, "diagonal")
     means = sums.centred()[1]
-    return conclude(Hyperplane(means[1] - means[0], 0.0).normal, jnp.zeros(()), sums_status(sums))
+    return conclude(Hyperplane(means[1] - means[0], 0.0).normal, xp.zeros(()), sums_status(sums))
 
 
 def discriminant_analysis(
@@ -89,13 +88,9 @@ def discriminant_analysis(
 
 def _require_variances(criterion: Criterion) -> None:
     """Refuse a function that isn't one number, or that has no `s` at some ordinary moments."""
-    if np.sum(_variance_slopes(criterion=criterion)) == 0:
+    slopes = call_on_host(evaluate, criterion, np.array([-0.4, 0.7]), np.array([0.9, 1.1]))[1][1]
+    if np.asarray(slopes).sum() == 0:
         raise ValueError(
             "The criterion must depend on the variances: s = h_v1 / (h_v1 + h_v2) is undefined. "
             "For the means alone, use mean_difference."
         )
-
-
-@compiled
-def _variance_slopes(*, criterion: Criterion) -> tuple[Array, Array]:
-    return jax.grad(criterion, (1, 3))(0.7, 1.1, -0.4, 0.9)

@@ -1,11 +1,10 @@
 """The geometry of a linear decision boundary."""
 
 import equinox as eqx
-import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from .._backend import float_dtype
-from .._data.inputs import as_array, require_shape
+from .._backend import dispatched, xp
+from .._data.inputs import as_array, owned, require_shape
 
 
 class Hyperplane(eqx.Module):
@@ -22,35 +21,46 @@ class Hyperplane(eqx.Module):
     bias: Float[Array, ""]
 
     def __init__(self, weight: ArrayLike, bias: ArrayLike) -> None:
-        self.weight = jnp.asarray(as_array("weight", weight), float_dtype())
-        self.bias = jnp.asarray(as_array("bias", bias), float_dtype())
+        self.weight, self.bias = owned("weight", weight), owned("bias", bias)
         require_shape("weight", self.weight, (None,), "(features,)")
         require_shape("bias", self.bias, (), "one number")
 
     @property
     def _length(self) -> Float[Array, ""]:
-        largest = jnp.abs(self.weight).max()  # The squares of extreme weights would overflow.
-        return largest * jnp.linalg.norm(self.weight / largest)
+        largest = xp.abs(self.weight).max()  # The squares of extreme weights would overflow.
+        return largest * xp.linalg.norm(self.weight / largest)
 
     @property
+    @dispatched
     def normal(self) -> Float[Array, " features"]:
         """The unit vector toward the positive side."""
         return self.weight / self._length
 
     @property
+    @dispatched
     def offset(self) -> Float[Array, ""]:
         """How far the hyperplane is from the origin, along `normal`."""
         return -self.bias / self._length
 
     def _points(self, x: ArrayLike) -> Float[Array, "*batch features"]:
-        points = jnp.asarray(as_array("x", x), float_dtype())
+        points = as_array("x", x)
         require_shape("x", points, (..., len(self.weight)), f"(..., {len(self.weight)})")
         return points
 
     def signed_distance(self, x: Float[ArrayLike, "*batch features"]) -> Float[Array, "*batch"]:
         """The distance of each point, positive on the side that `normal` points to."""
-        return (self._points(x) * self.normal).sum(-1) - self.offset
+        return _distance(self, self._points(x))
 
     def project(self, x: Float[ArrayLike, "*batch features"]) -> Float[Array, "*batch features"]:
         """The nearest point of the hyperplane to each point."""
-        return self._points(x) - self.signed_distance(x)[..., None] * self.normal
+        return _projection(self, self._points(x))
+
+
+@dispatched
+def _distance(plane: Hyperplane, x: Array) -> Array:
+    return x @ plane.normal - plane.offset
+
+
+@dispatched
+def _projection(plane: Hyperplane, x: Array) -> Array:
+    return x - _distance(plane, x)[..., None] * plane.normal

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-from .._backend import float_dtype, is_eager, is_host, is_on_host
+from .._backend import as_result, float_dtype, is_eager, is_host, is_on_host
 from .batches import Batches, is_batches
 from .design import is_sparse
 from .faults import refuse_labels
@@ -31,6 +31,17 @@ def as_array(name: str, value: Any) -> Any:
     if hasattr(value, "nse"):
         return value.todense()
     return _real(name, value.toarray() if scipy.sparse.issparse(value) else _converted(name, value))
+
+
+def owned(name: str, value: Any) -> Any:
+    """`value` as floats for a model to keep: a copy, since JAX may share a NumPy array's memory."""
+    array = as_array(name, value)
+    if not (is_eager() and is_on_host(array)):
+        return jnp.asarray(
+            array if isinstance(array, jax.Array) else np.array(array), float_dtype()
+        )
+    with np.errstate(over="ignore"):
+        return as_result(np.array(array, float_dtype()))
 
 
 def as_design(X: Any) -> Any:

@@ -8,196 +8,231 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int, UInt32
+from jax import lax
+from jaxtyping import Array, Int, PRNGKeyArray
 
-from .._backend import compiled, float_dtype
+from .._backend import compiled, float_dtype, scan, xp
 from .._core.running import run
-from .._core.solution import Status
+from .._data.design import is_sparse
 from .._data.host import HostRows
-from .._data.rows import AbstractRows, add, total_weight
+from .._data.padding import padded, power_of_two
+from .._data.rows import AbstractRows, Block, add
 from .._data.schema import Schema
-from .._data.sharded import ShardedRows
+from .._data.sharded import gathered
 from .._data.traced import TracedRows
-from .._models.tally import tally
+from .._models.tally import Tally, tally
 from .._numerics.shuffle import scramble, shuffled
-from .._numerics.unported import LazyArray
 
 T = TypeVar("T")
 
-_SLICE_ENTRIES = 1 << 22
+# A pass over data on disk reads this many entries at a time.
+_PART_ENTRIES = 2**22
+# A user's batches are padded to the largest, unless they are this many times smaller.
+_MOST_PADDING = 16
 
 
-class Schedule(eqx.Module):
-    """Minibatches of `size` among `count` rows, in order or, with a seed, shuffled each epoch."""
-
-    size: int = eqx.field(static=True)
-    count: Int[Array, ""] | np.int32
-    seed: UInt32[Array, ""] | None
-
-    @property
-    def per_epoch(self) -> Any:
-        return (self.count + self.size - 1) // self.size
-
-    @compiled
-    def at(self, step: Any) -> tuple[Int[Array, " size"], Bool[Array, " size"]]:
-        """A step's rows, and which of them are real: the last batch of an epoch may be short."""
-        epoch, batch = jnp.divmod(step, jnp.maximum(self.per_epoch, 1))
-        positions = batch * self.size + jnp.arange(self.size, dtype=np.int32)
-        live = positions < self.count
-        positions = jnp.where(live, positions, 0)
-        if self.seed is None:
-            return positions, live
-        return shuffled(positions, self.count, self.seed ^ scramble(epoch.astype(np.uint32))), live
+def _seed(key: PRNGKeyArray) -> Array:
+    return jax.random.bits(key, (), np.uint32)
 
 
-class Resident(eqx.Module):
-    """Rows on the device, from which a compiled loop takes its own batches."""
+def _order(positions: Array, count: Any, seed: Any, epoch: Any) -> Array:
+    """The rows at some positions of an epoch: in order, or with a seed, shuffled anew."""
+    if seed is None:
+        return positions
+    return shuffled(positions, count, seed ^ scramble(xp.asarray(epoch).astype(np.uint32)))
+
+
+def weight_of(rows: TracedRows) -> Any:
+    """The total weight of rows that are known to be valid."""
+    return rows.size if rows.data.weight is None else rows.data.weight.sum(dtype=float_dtype())
+
+
+class Resident(NamedTuple):
+    """Rows on the device, from which a compiled loop takes its own batches.
+
+    Attributes:
+        usual_weight: That of an average batch, or None if each step sees all the data.
+        size: The rows in a minibatch, or None for all of `rows`.
+        kept: The positions of the `count` rows whose weight is not 0, and then of the others.
+        own: Whether the loss is a module's own. That is given no weights unless the user gave
+            some, and never more rows than a minibatch, since it may need much memory for each.
+    """
 
     rows: TracedRows
     usual_weight: Any = None
-    """The weight of an average batch, or None if each step sees all the data."""
-    schedule: Schedule | None = None
+    size: int | None = None
+    count: Any = None
     kept: Int[Array, " rows"] | None = None
-    """The positions of the rows whose weight is not 0."""
+    key: PRNGKeyArray | None = None
+    own: bool = False
 
-    def batch(self, step: Array) -> tuple[TracedRows, Any]:
-        """A step's rows, and how much the step counts."""
-        rows = self.rows
-        if self.schedule is not None:
-            index, live = self.schedule.at(step)
-            rows = rows.take(index if self.kept is None else self.kept[index], live)
-        return rows, 1 if self.usual_weight is None else total_weight(rows) / self.usual_weight
+    def batches(self, shuffle: bool = True) -> Callable[[Callable[[TracedRows], T], Any], T]:
+        """A function that applies a function to the rows of a step."""
+        rows, size, count = self.rows, self.size, self.count
+        if size is None:
+            return lambda function, step: function(rows)
+        seed = _seed(self.key) if shuffle and self.key is not None else None
+
+        def on_batch(function: Callable[[TracedRows], T], step: Any) -> T:
+            epoch, batch = jnp.divmod(step, jnp.maximum(-(-count // size), 1))
+            positions = batch * size + jnp.arange(size, dtype=np.int32)
+            live = positions < count  # The last batch of an epoch may be short.
+            index = _order(jnp.where(live, positions, 0), count, seed, epoch)
+            if self.kept is not None or not self.own:
+                return function(rows.take(index if self.kept is None else self.kept[index], live))
+
+            def on_first(length: int) -> T:
+                data = rows.take(index[:length], live[:length]).data._replace(weight=None)
+                return function(dataclasses.replace(rows, data=data))
+
+            rest = rows.size % size
+            if not rest:
+                return on_first(size)
+            return lax.cond(live[-1], lambda: on_first(size), lambda: on_first(rest))
+
+        return on_batch
 
     def stretches(self, first: int, longest: int) -> Iterator[tuple["Resident", int]]:
         """From step `first` on, the rows for each run of the compiled loop, and its length."""
         return itertools.repeat((self, longest))
 
-    def mean(self, function: Callable[..., T], *args: Any) -> T:
-        """`function(rows, *args)` on all the data."""
-        return run(function, self.rows, *args)
+    @compiled
+    def mean(self, function: Callable[[TracedRows], T]) -> T:
+        """`function` of all the rows, or its weighted mean over an epoch's minibatches."""
+        if self.size is None or not self.own:
+            return function(self.rows)
+        on_batch, total = self.batches(shuffle=False), weight_of(self.rows)
+
+        def part(step: Any) -> T:
+            scale = (step * self.size < self.count) / total
+            return on_batch(functools.partial(_weighted, function, scale), step)
+
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(part, 0))
+        steps = jnp.arange(-(-self.rows.size // self.size))
+        return scan(lambda mean, step: (add(mean, jax.checkpoint(part)(step)), None), zeros, steps)[
+            0
+        ]  # pyright: ignore[reportPrivateImportUsage]
+
+
+def _weighted(function: Callable[[TracedRows], T], scale: Any, rows: TracedRows) -> T:
+    share = scale * weight_of(rows)
+    return jax.tree.map(lambda a: (share * a).astype(a.dtype), function(rows))
 
 
 @dataclasses.dataclass(frozen=True)
 class Streamed:
-    """Rows that reach the device a batch at a time, because they may not fit there."""
+    """Rows that reach the device a batch at a time.
 
-    batches: Callable[[int], Iterator[HostRows]]
-    """The batches from a given step on, without end."""
-    parts: Callable[[], Iterator[HostRows]]
-    """All the data, once."""
+    Attributes:
+        batches: The batches from a given step on, without end.
+        parts: All the data, once.
+    """
+
+    batches: Callable[[int], Iterator[TracedRows]]
+    parts: Callable[[], Iterator[TracedRows]]
     weight: Any
     per_epoch: int
 
     def stretches(self, first: int, longest: int) -> Iterator[tuple[Resident, int]]:
         """From step `first` on, the rows for each run of the compiled loop, and its length."""
-        usual = self.weight / self.per_epoch
-        return ((Resident(batch.on_device(), usual), 1) for batch in self.batches(first))
+        usual = np.asarray(self.weight / self.per_epoch, float_dtype())
+        return ((Resident(batch, usual), 1) for batch in self.batches(first))
 
-    def mean(self, function: Callable[..., T], *args: Any) -> T:
-        """The weighted mean of `function(rows, *args)` over the parts of the data."""
-        shares = (
-            jax.device_get(run(_share, part.on_device(), function, self.weight, args))
-            for part in self.parts()
-        )
+    def mean(self, function: Callable[[TracedRows], T]) -> T:
+        """The weighted mean of `function` over the parts of the data."""
+        scale = np.asarray(1 / self.weight, float_dtype())
+        shares = (compiled(_weighted)(function, scale, part) for part in self.parts())
         return functools.reduce(add, shares)
-
-
-def _share(rows: TracedRows, function: Callable[..., T], total: Array, args: Any) -> T:
-    share = total_weight(rows) / total
-    return jax.tree.map(lambda a: share * a, function(rows, *args))
 
 
 Feed = Resident | Streamed
 
 
 def feed_of(
-    rows: AbstractRows, schema: Schema, batch_size: int | None, seed: Any
-) -> tuple[Feed, Status]:
-    """The feed that suits where the rows are, and whether they can be fitted."""
+    rows: AbstractRows, schema: Schema, batch_size: int | None, key: Any, *, own: bool
+) -> tuple[Feed, Tally]:
+    """The feed that suits where the rows are, and their tally."""
     if isinstance(rows, HostRows) and rows.size is None:
-        return _from_batches(rows, schema)
-    found = tally(rows, schema)
+        return _from_batches(rows, schema, own)
+    found = run(tally, rows, schema)
     if isinstance(rows, HostRows):
-        if batch_size is not None and isinstance(rows.data.x, np.memmap | LazyArray):
-            return _from_disk(rows, found.weight, batch_size, seed), found.status()
-        rows = jax.device_put(rows.on_device())
-    assert isinstance(rows, TracedRows)
+        x = rows.data.x
+        # A compiled loop could take a minibatch of sparse rows only by reading all the entries.
+        if batch_size is not None and (isinstance(x, np.memmap) or is_sparse(x)):
+            return _from_host(rows, found.weight, batch_size, key, own), found
+        weight, rows = rows.data.weight, jax.device_put(_traced(rows, padded(rows.data)))
+    else:
+        assert isinstance(rows, TracedRows)
+        weight = gathered(rows.data.weight)
     if batch_size is None:
-        return Resident(rows), found.status()
-    usual, schedule, kept = run(_minibatches, rows, found.weight, batch_size, seed)
-    return Resident(rows, usual, schedule, kept), found.status()
-
-
-def _minibatches(
-    rows: TracedRows, total: Array, batch_size: int, seed: Any
-) -> tuple[Array, Schedule, Array | None]:
-    weight, count, kept = rows.data.weight, jnp.int32(rows.size), None
+        return Resident(rows), found
+    size, count, kept = min(batch_size, rows.size), np.int32(rows.size), None
     if weight is not None:
-        if isinstance(rows, ShardedRows) and rows.mesh.explicit_axes:
-            weight = jax.reshard(weight, jax.NamedSharding(rows.mesh, jax.P()))
-        rank, position = jnp.cumsum(weight != 0, dtype=np.int32), jnp.arange(rows.size)
-        slot = jnp.where(weight != 0, rank - 1, rows.size)
-        count, kept = rank[-1], jnp.zeros_like(position).at[slot].set(position, mode="drop")
-    schedule = Schedule(min(batch_size, rows.size), count, seed)
-    return total / schedule.per_epoch, schedule, kept
+        count, kept = (weight != 0).sum(dtype=np.int32), xp.argsort(weight == 0, stable=True)
+    return Resident(rows, found.weight / -(-count // size), size, count, kept, key, own), found
 
 
-def _picked(rows: HostRows, index: np.ndarray, live: np.ndarray) -> HostRows:
-    data = rows.pick(index).data
-    weight = np.where(live, 1 if data.weight is None else data.weight, 0)
-    return dataclasses.replace(rows, batches=(data._replace(weight=weight),))
+def _traced(rows: HostRows, data: Block) -> TracedRows:
+    form = {field.name: getattr(rows, field.name) for field in dataclasses.fields(AbstractRows)}
+    return TracedRows(data, **form)
 
 
-def _from_disk(rows: HostRows, total: Any, batch_size: int, seed: Any) -> Streamed:
+def _entries(block: Block) -> int:
+    return len(block.x.entries) if is_sparse(block.x) else 0
+
+
+def _streamed(rows: HostRows, batch: Block, length: int | None, entries: int) -> TracedRows:
+    """A batch in one of very few shapes, since each compiles the loop again."""
+    return _traced(rows, padded(batch, length, power_of_two(max(entries, _entries(batch)))))
+
+
+def _from_host(rows: HostRows, total: Any, batch_size: int, key: Any, own: bool) -> Streamed:
     """The batches that `Resident` would take, read one at a time."""
-    weight = rows.data.weight
-    kept = None if weight is None else np.flatnonzero(weight)
-    count = len(rows.data.x if kept is None else kept)
+    data, seed = rows.data, None if key is None else compiled(_seed)(key)
+    kept = np.arange(len(data.x)) if data.weight is None else np.flatnonzero(data.weight)
+    count = max(len(kept), 1)
+    size = min(batch_size, count)
+    ample = 2 * _entries(data) * size // len(data.x)
 
-    def read(schedule: Schedule, step: int) -> HostRows:
-        index, live = jax.device_get(schedule.at(np.int32(step)))
-        return _picked(rows, index if kept is None else kept[index], live)
+    def read(index: np.ndarray, length: int, first: int = 0) -> Iterator[TracedRows]:
+        for start in range(first * length, count, length):
+            picked = index[start : start + length]
+            batch = Block(*(None if array is None else array[picked] for array in data))
+            yield _streamed(rows, batch, None if own else length, ample)
 
-    small = Schedule(min(batch_size, max(count, 1)), np.int32(count), seed)
-    large = Schedule(max(min(_SLICE_ENTRIES // rows.width, count), 1), np.int32(count), None)
-    return Streamed(
-        lambda first: (read(small, step) for step in itertools.count(first)),
-        lambda: (read(large, step) for step in range(large.per_epoch)),
-        np.asarray(total),
-        int(small.per_epoch),
-    )
+    def batches(first: int) -> Iterator[TracedRows]:
+        start, skipped = divmod(first, -(-count // size))
+        for epoch in itertools.count(start):
+            index = kept[_order(xp.arange(count), count, seed, epoch)]
+            yield from read(index, size, skipped * (epoch == start))
+
+    large = count if rows.sparse else max(min(_PART_ENTRIES // rows.width, count), 1)
+    return Streamed(batches, lambda: read(kept, size if own else large), total, -(-count // size))
 
 
-def _from_batches(rows: HostRows, schema: Schema) -> tuple[Streamed, Status]:
-    def given() -> Iterator[HostRows]:
-        for block in rows.batches:
-            if len(block.x) and (block.weight is None or block.weight.any()):
-                yield dataclasses.replace(rows, batches=(block,))
+def _from_batches(rows: HostRows, schema: Schema, own: bool) -> tuple[Streamed, Tally]:
+    def given() -> Iterator[Block]:
+        return (b for b in rows.batches if len(b.x) and (b.weight is None or b.weight.any()))
 
-    tallies, largest = [], 0
+    tallies, largest, entries = [], 0, 0
     for batch in given():
-        tallies.append(jax.tree.map(np.float64, jax.device_get(tally(batch, schema))))
-        largest = max(largest, len(batch.data.x))
+        tallies.append(run(tally, dataclasses.replace(rows, batches=(batch,)), schema))
+        largest, entries = max(largest, len(batch.x)), max(entries, _entries(batch))
 
-    def padded(batch: HostRows) -> HostRows:
-        """To one of very few sizes, since each size compiles the loop again."""
-        size, room = len(batch.data.x), largest
-        while room >= 16 * max(size, 16):
-            room //= 16
-        index = np.arange(room)
-        return batch if size >= room else _picked(batch, index % size, index < size)
+    def streamed(batch: Block) -> TracedRows:
+        length = max(largest, len(batch.x))
+        while length >= _MOST_PADDING * max(len(batch.x), _MOST_PADDING):
+            length //= _MOST_PADDING
+        return _streamed(rows, batch, None if own else length, entries)
 
-    def batches(first: int) -> Iterator[HostRows]:
+    def batches(first: int) -> Iterator[TracedRows]:
         endless = itertools.chain.from_iterable(given() for _ in itertools.count())
-        return map(padded, itertools.islice(endless, first % len(tallies), None))
+        return map(streamed, itertools.islice(endless, first % len(tallies), None))
 
-    found = functools.reduce(add, tallies) if tallies else tally(rows, schema)
-    found = jax.tree.map(lambda a: np.asarray(a, float_dtype()), found)
-    feed = Streamed(batches, lambda: map(padded, given()), found.weight, len(tallies))
-    return feed, found.status()
+    found = functools.reduce(add, tallies) if tallies else run(tally, rows, schema)
+    return Streamed(batches, lambda: map(streamed, given()), found.weight, len(tallies)), found

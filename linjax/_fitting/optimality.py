@@ -8,59 +8,55 @@ much lower the loss could still go.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
-import optax
-from jax import lax
-from jaxtyping import Array, Bool, Float, PyTree
+from jax.tree_util import Partial
+from jaxtyping import Array, Float, PyTree
 
-from .._backend import compiled, epsilon, loop, when
+from .._backend import epsilon, loop, when, xp
 from .._core.model import AbstractModel, Options
+from .._core.running import run
 from .._core.solution import Status, code, first_of
-from .._data.rows import AbstractRows, Block
-from .._data.traced import TracedRows
+from .._data.rows import AbstractRows
 from .._models.expansion import BasisExpansion
 from .._models.nonlinear import NonlinearDiscriminant
 from .._models.perceptron import Perceptron
 from .._numerics.guarded import positive_or_one
-from .descent import Objective
+from .descent import Descent
 from .feeds import Feed
+from .objective import Objective, has_own_loss
 
 # Past this many columns an exact fit may cost far more than the training did.
 _WIDEST = 4096
 _CONJUGATE_STEPS = 50
+# Far from an optimum, changing each parameter by 1% changes the loss by more than this many %.
+_LEVEL = 1e-2
 
 
 def judge(
     rows: AbstractRows,
     feed: Feed,
     objective: Objective,
-    parameters: PyTree,
+    end: Descent,
+    model: Any,
     loss: Float[Array, ""],
     *,
     whole: bool,
 ) -> Status:
-    """The status of finite parameters. `whole` says that they are those that train by default."""
-    model = eqx.combine(parameters, objective.frozen)
-    if _holds(model, lambda part: isinstance(part, Perceptron)):
-        return _if_zero(feed.mean(_mistaken, objective, parameters))
-    gradient = feed.mean(_gradient, objective, parameters)
+    """The status of the trained `model`. `whole` says that its usual parameters were trained."""
+    built_in, keywords = not has_own_loss(model), objective.keywords
+    if built_in and _holds(model, lambda part: isinstance(part, Perceptron)):
+        return run(_by_mistakes, rows, model, keywords)
+    parameters, gradient = jax.tree.map(xp.asarray, (end.parameters, end.slope[1]))
 
-    def by_solving() -> Status:
-        best = model._solve(rows, Options(), **objective.keywords)
-        return _against(best.status, best.model._loss(rows, **objective.keywords), loss)
+    def look_further() -> Status:
+        narrow = all(max(a.shape, default=1) <= _WIDEST for a in jax.tree.leaves(parameters))
+        if built_in and whole and narrow and not _holds(model, _learns_features):
+            return run(_by_solving, rows, model, keywords, loss)
+        product = Partial(Objective.curvature, objective, end.parameters)
+        return _by_curvature(lambda v: feed.mean(Partial(product, v)), gradient, loss)
 
-    def by_curvature() -> Status:
-        def step(search: _Search) -> _Search:
-            return search.advanced(feed.mean(_curvature, objective, parameters, search.direction))
-
-        return loop(lambda s: s.more, step, _search(gradient, loss)).status()
-
-    narrow = all(max(a.shape, default=1) <= _WIDEST for a in jax.tree.leaves(parameters))
-    solvable = whole and narrow and not _holds(model, _learns_features)
-    look = by_solving if solvable else by_curvature
-    return when(_is_level(parameters, loss, gradient), look, Status.max_steps)
+    change = _dot(*jax.tree.map(xp.abs, (parameters, gradient)))
+    return when(change <= _LEVEL * xp.maximum(xp.abs(loss), 1), look_further, Status.max_steps)
 
 
 def _holds(model: AbstractModel, test: Callable[[Any], bool]) -> bool:
@@ -77,89 +73,61 @@ def _learns_features(part: Any) -> bool:
 
 def _allowance(loss: Array) -> Float[Array, ""]:
     """How far a loss may be above its minimum."""
-    return max(32 * epsilon(), 1e-9) * jnp.maximum(jnp.abs(loss), 0.1)
+    return max(32 * epsilon(), 1e-9) * xp.maximum(xp.abs(loss), 0.1)
 
 
-def _gradient(rows: TracedRows, objective: Objective, parameters: PyTree) -> PyTree:
-    return jax.grad(objective.loss)(parameters, rows)
+def _by_mistakes(rows: AbstractRows, model: AbstractModel, keywords: dict[str, Any]) -> Status:
+    """Zero weights minimise the perceptron's loss, so its condition is that no row is a mistake."""
+    return first_of((model._loss(rows, **keywords, mistakes=True) != 0, Status.max_steps))
 
 
-@compiled
-def _is_level(parameters: PyTree, loss: Array, gradient: PyTree) -> Bool[Array, ""]:
-    """Whether changing every parameter by a share of itself changes the loss by far less."""
-    change = optax.tree.sum(jax.tree.map(lambda p, g: jnp.abs(p * g), parameters, gradient))
-    return 1e-2 * jnp.maximum(jnp.abs(loss), 1) >= change
-
-
-@compiled
-def _against(exact: Status, least: Array, loss: Array) -> Status:
-    near = loss - least <= _allowance(loss)
+def _by_solving(
+    rows: AbstractRows, model: AbstractModel, keywords: dict[str, Any], loss: Array
+) -> Status:
+    best = model._solve(rows, Options(), **keywords)
+    near = loss - best.model._loss(rows, **keywords) <= _allowance(loss)
     return first_of(
-        (code(exact) == code(Status.separable), Status.separable),
-        (near & (code(exact) == code(Status.converged)), Status.converged),
+        (code(best.status) == code(Status.separable), Status.separable),
+        (near & (code(best.status) == code(Status.converged)), Status.converged),
         otherwise=Status.max_steps,
     )
 
 
-# Where `solve` can't tell: the gain of a Newton step, `g' H^-1 g / 2`, by conjugate gradients.
+class _Search(NamedTuple):
+    """`spare` is the allowance, less the gain found so far."""
+
+    residual: PyTree
+    direction: PyTree
+    spare: Array
+    steps: Array
+    more: Array
 
 
-def _curvature(
-    rows: TracedRows, objective: Objective, parameters: PyTree, direction: PyTree
-) -> PyTree:
-    return jax.jvp(lambda p: _gradient(rows, objective, p), (parameters,), (direction,))[1]
+def _by_curvature(
+    hessian_times: Callable[[PyTree], PyTree], gradient: PyTree, loss: Array
+) -> Status:
+    """Find the gain of a Newton step, `g' H^-1 g / 2`, by conjugate gradients."""
+
+    def step(search: _Search) -> _Search:
+        residual, direction, spare, steps, _ = search
+        # The damping keeps rounding errors in a flat direction from counting as a gain.
+        product = _plus(hessian_times(direction), epsilon(), direction)
+        curvature, before = _dot(direction, product), _dot(residual, residual)
+        length = before / positive_or_one(xp.abs(curvature))
+        residual = _plus(residual, -length, product)
+        after, spare = _dot(residual, residual), spare - length * before / 2
+        more = (spare >= 0) & (curvature > 0) & (after > epsilon() * spare)
+        direction = _plus(residual, after / positive_or_one(before), direction)
+        return _Search(residual, direction, spare, steps + 1, more & (steps + 1 < _CONJUGATE_STEPS))
+
+    start = _Search(gradient, gradient, _allowance(loss), xp.int32(0), xp.asarray(True))
+    spare = loop(lambda search: search.more, step, start).spare
+    return first_of((spare >= 0, Status.converged), otherwise=Status.max_steps)
 
 
 def _dot(a: PyTree, b: PyTree) -> Float[Array, ""]:
-    return jnp.asarray(optax.tree.vdot(a, b))
+    return sum(jax.tree.leaves(jax.tree.map(xp.vdot, a, b)), xp.zeros(())).real
 
 
-class _Search(NamedTuple):
-    residual: PyTree
-    direction: PyTree
-    spare: Float[Array, ""]
-    """The allowance, less the gain found so far."""
-    steps: Array
-    more: Bool[Array, ""]
-
-    @compiled
-    def advanced(self, product: PyTree) -> "_Search":
-        plus = optax.tree.add_scale
-        # The damping keeps rounding errors in a flat direction from counting as a gain.
-        product = plus(product, epsilon(), self.direction)
-        curvature, before = _dot(self.direction, product), _dot(self.residual, self.residual)
-        length = before / positive_or_one(jnp.abs(curvature))
-        residual = plus(self.residual, -length, product)
-        after, spare = _dot(residual, residual), self.spare - length * before / 2
-        direction = plus(residual, after / positive_or_one(before), self.direction)
-        more = (spare >= 0) & (curvature > 0) & (after > epsilon() * spare)
-        more &= self.steps + 1 < _CONJUGATE_STEPS
-        return _Search(residual, direction, spare, self.steps + 1, more)
-
-    @compiled
-    def status(self) -> Status:
-        return first_of((self.spare >= 0, Status.converged), otherwise=Status.max_steps)
-
-
-@compiled
-def _search(gradient: PyTree, loss: Array) -> _Search:
-    return _Search(gradient, gradient, _allowance(loss), jnp.int32(0), jnp.array(True))
-
-
-# Zero weights minimise the perceptron's loss, so its condition is that no row is a mistake.
-
-
-def _irregular(block: Block) -> Block:
-    position = lax.iota(block.weight.dtype, len(block.weight))
-    return block._replace(weight=block.weight * (2 + jnp.sin(position)))
-
-
-def _mistaken(rows: TracedRows, objective: Objective, parameters: PyTree) -> Float[Array, ""]:
-    """Only mistakes have gradients, and under irregular weights no two of them cancel."""
-    gradient = _gradient(rows.then(_irregular), objective, parameters)
-    return jnp.asarray(optax.tree.sum(jax.tree.map(jnp.abs, gradient)))
-
-
-@compiled
-def _if_zero(mistaken: Array) -> Status:
-    return first_of((mistaken == 0, Status.converged), otherwise=Status.max_steps)
+def _plus(a: PyTree, scale: Any, b: PyTree) -> PyTree:
+    return jax.tree.map(lambda a, b: (a + scale * b).astype(a.dtype), a, b)

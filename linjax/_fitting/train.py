@@ -1,20 +1,20 @@
-"""`train`: minimise a model's loss with any Optax optimiser."""
+"""`train`: minimise a model's loss with an Optax optimiser."""
 
+import dataclasses
 import warnings
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import lax
 from jax.core import Tracer
+from jax.tree_util import Partial
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from .._backend import Boxed, compiled, is_eager
+from .._backend import as_result, attach, float_dtype, known, on_host, stop_gradient, when, xp
 from .._core.keywords import in_range
-from .._core.model import require_count
+from .._core.model import AbstractModel, require_count
 from .._core.running import explain, report, run
 from .._core.solution import (
     ConvergenceWarning,
@@ -24,28 +24,36 @@ from .._core.solution import (
     conclude,
     first_of,
     is_failure,
-    worst,
 )
+from .._data.host import HostRows
 from .._data.rows import AbstractRows
+from .._data.schema import Schema
 from .._models.correspondence import CorrespondenceAnalysis
-from .descent import Objective, TrainState, descend, start
+from .descent import TrainState, descend
 from .feeds import feed_of
 from .moments import Moments
+from .objective import ANY_ROWS, Objective, has_own_loss, read_own, takes_key
 from .optimality import judge
 from .optimizers import Optimizer
 from .progress import new_bar
-from .solve import Model, require_model
+
+Model = TypeVar("Model", bound=eqx.Module)
 
 
 class _Plan(NamedTuple):
+    """The settings of a call.
+
+    Attributes:
+        trained: A flag for each leaf of the model.
+        whole: Whether those are the leaves that the model trains by default.
+    """
+
     optimizer: Optimizer
     steps: int
     batch_size: int | None
     key: PRNGKeyArray | None
     trained: PyTree
-    """A flag for each leaf of the model."""
     whole: bool
-    """Whether those are the leaves that the model trains by default."""
     bar: Any
 
 
@@ -71,20 +79,22 @@ def train(
     step's rows, and its `loss` is the final one, on all the rows.
 
     Args:
-        model: The starting point.
+        model: The starting point: one of linjax's models, or any Equinox module with a method
+            `loss(X, y, ...)` that gives one number.
         X: The features, `(rows, features)`; or a re-iterable of batches `(X, y)` or
             `(X, y, sample_weight)`, of which each step takes one.
         y: The labels.
-        optimizer: Any Optax optimiser, those with a line search included.
+        optimizer: An Optax optimiser. It may have a line search, but not per-example gradients.
         steps: How many updates to make.
         batch_size: The rows in each step; by default, all of them.
-        key: Shuffles the rows anew for each epoch. Without it, minibatches come in order.
+        key: Shuffles the rows anew for each epoch. Without it, minibatches come in order. If a
+            module's own `loss` takes a `key`, it gets a new one at each step.
         sample_weight: How many times each row counts. Weight 0 deletes a row.
         trainable: Which leaves to change, as a filter for `eqx.partition`: a function of a leaf,
             or a copy of the model with booleans for leaves.
         progress: Whether to show a progress bar.
         state: The `state` of an earlier solution, to go on from where it stopped.
-        **keywords: The model's penalties, such as `l2`.
+        **keywords: Those of the loss, such as `l2`.
 
     Raises:
         ValueError: On bad data or divergence. Under a transformation that hides the values, the
@@ -99,32 +109,72 @@ def train(
         solution = lj.train(model, X, y, optimizer=optax.lbfgs(), steps=200, l2=1e-2)
         ```
     """
-    require_model(model)
-    if isinstance(X, Moments):
-        raise TypeError("train needs rows or batches. Moments are for solve.")
-    rows, checked = model._read(X, y, sample_weight, keywords)
-    if rows.size is None and not (batch_size is None and key is None):
+    _require_trainable(model, X, batch_size, key)
+    if has_own_loss(model):
+        checked = dict(keywords)
+        offset = checked.pop("offset") if np.ndim(checked.get("offset")) else None
+        rows, schema = read_own(X, y, sample_weight, offset), ANY_ROWS
+    else:
+        (rows, checked), schema = model._read(X, y, sample_weight, keywords), model._schema
+    if rows.size is None and not (batch_size is None and (key is None or takes_key(model))):
         raise TypeError(
             "Each of the batches is one step, as it comes: leave out batch_size and key, and size "
             "and shuffle the batches in the loader."
         )
-    if batch_size is not None and isinstance(model, CorrespondenceAnalysis):
-        raise TypeError(
-            "A part of a table has other margins than the whole, so CorrespondenceAnalysis can't "
-            "train on minibatches. Leave out batch_size."
-        )
-    usual = _flags(model, model._trainable())
+    usual = _flags(model, model._trainable() if isinstance(model, AbstractModel) else True)
     trained = usual if trainable is None else _flags(model, trainable)
     plan = _Plan(
         Optimizer(optimizer),
         require_count("steps", steps, 0),
         None if batch_size is None else require_count("batch_size", batch_size, 1),
-        _read_key(key),
+        key,
         trained,
         jax.tree.leaves(trained) == jax.tree.leaves(usual),
         new_bar() if progress else None,
     )
-    return _report(run(_train, rows, model, plan, state, checked), rows, state)
+    if isinstance(rows, HostRows):  # `run` would turn the state and the model into float64.
+        with on_host():
+            solution = _train(rows, model, schema, plan, state, checked)
+    else:
+        solution = run(_train, rows, model, schema, plan, state, checked)
+    solution = _report(as_result(solution), schema, rows, state)
+    if schema is ANY_ROWS and _has_free_parameters(model):
+        shared = {name: value for name, value in keywords.items() if name in model._keywords}
+        rows, checked = model._read(X, y, sample_weight, shared)
+        solution = dataclasses.replace(solution, model=run(_finish, rows, solution.model, checked))
+    return solution
+
+
+def _require_trainable(model: Any, X: Any, batch_size: Any, key: Any) -> None:
+    if not isinstance(model, eqx.Module) or not callable(getattr(model, "loss", None)):
+        raise TypeError(
+            "The first argument must be a model, such as LogisticRegression(4, 3), or an Equinox "
+            f"module with a method loss(X, y), not {model!r:.80}."
+        )
+    if not has_own_loss(model):
+        for part in filter(_overrides_loss, jax.tree.leaves(model, is_leaf=_overrides_loss)):
+            raise TypeError(
+                f"{type(model).__name__} would not use the loss of its {type(part).__name__}. "
+                "Override the loss of the outer model instead."
+            )
+    if isinstance(X, Moments):
+        raise TypeError("train needs rows or batches. Moments are for solve.")
+    if batch_size is not None and isinstance(model, CorrespondenceAnalysis):
+        raise TypeError(
+            "A part of a table has other margins than the whole, so CorrespondenceAnalysis can't "
+            "train on minibatches. Leave out batch_size."
+        )
+    if key is not None and not eqx.is_array(key):
+        raise TypeError(f"key must be a JAX key, such as jax.random.key(0), not {key!r:.80}.")
+
+
+def _overrides_loss(part: Any) -> bool:
+    return isinstance(part, AbstractModel) and has_own_loss(part)
+
+
+def _has_free_parameters(model: Any) -> bool:
+    """Whether a subclass inherits parameters that are set after training, as Fisher's are."""
+    return isinstance(model, AbstractModel) and type(model)._finish is not AbstractModel._finish
 
 
 def _flags(model: Any, trainable: Any) -> PyTree:
@@ -142,93 +192,87 @@ def _flags(model: Any, trainable: Any) -> PyTree:
     return flags
 
 
-def _read_key(key: Any) -> Any:
-    if key is not None and not eqx.is_array(key):
-        raise TypeError(f"key must be a JAX key, such as jax.random.key(0), not {key!r:.80}.")
-    return key
-
-
-@compiled
-def _seed(key: PRNGKeyArray) -> Array:
-    return jax.random.bits(key, (), np.uint32)
-
-
 def _train(
-    rows: AbstractRows, model: Model, plan: _Plan, state: TrainState | None, given: dict[str, Any]
-) -> Solution[Model]:
-    seed = None if plan.key is None else _seed(plan.key)
-    feed, data = feed_of(rows, model._schema, plan.batch_size, seed)
-    if is_eager() and int(code(data)) != code(Status.converged):
-        explain(model._schema, rows)  # At once, and not after all the steps.
+    rows: AbstractRows,
+    model: Any,
+    schema: Schema,
+    plan: _Plan,
+    state: TrainState | None,
+    given: dict[str, Any],
+) -> Solution[Any]:
+    own = has_own_loss(model)
+    feed, found = feed_of(rows, schema, plan.batch_size, plan.key, own=own)
+    data = found.status()
+    if known(is_failure(data)):
+        explain(schema, rows)  # At once, and not after all the steps.
         raise ValueError(Status[data])
-    keywords = model._resolve(rows, given)
+
     parameters, frozen = eqx.partition(model, plan.trained)
-    state = _resumed(state, start(parameters, plan.optimizer))
+    parameters = jax.tree.map(lambda a: xp.asarray(a, None if own else float_dtype()), parameters)
+    keywords = given if own else run(_resolve, rows, model, given)
+    objective = Objective(frozen, keywords, plan.key if takes_key(model) else None)
+    end = descend(parameters, state, feed, objective, plan.optimizer, plan.steps, plan.bar)
 
-    objective = Objective(frozen, keywords)
-    state, history = descend(state, feed, objective, plan.optimizer, plan.steps, plan.bar)
-    model = eqx.combine(state.parameters, frozen)._finish(rows, **keywords)
-    loss = model._loss(rows, **keywords)
-    result = _concluded(Boxed(model), loss, data, given, state.step)
-
-    # The verdict has no derivative, and the model doesn't wait for it: unused, it isn't compiled.
-    parameters, frozen = eqx.partition(result.model.value, plan.trained)
-    evidence = (rows, feed, Objective(frozen, keywords), parameters, result.loss)
-    if not is_eager():
-        evidence = lax.stop_gradient(Boxed(evidence)).value
-    status = _worst(result.status, judge(*evidence, whole=plan.whole))
-    return Solution(result.model.value, result.loss, result.steps, status, history, state)
-
-
-_worst = compiled(worst)
-
-
-def _resumed(state: TrainState | None, fresh: TrainState) -> TrainState:
-    if state is None:
-        return fresh
-
-    def form(tree: Any) -> Any:
-        return jax.tree.structure(tree), [(a.shape, a.dtype) for a in jax.tree.leaves(tree)]
-
-    if not isinstance(state, TrainState) or form(state) != form(fresh):
-        raise ValueError(
-            "state must be the `state` of a solution that train gave for the same model, "
-            "trainable leaves, kind of optimiser and precision."
-        )
-    return state
-
-
-@compiled
-def _concluded(
-    model: Boxed[Any], loss: Array, data: Status, keywords: dict[str, Any], steps: Array
-) -> Solution[Boxed[Any]]:
-    leaves = jax.tree.leaves(eqx.filter(model.value, eqx.is_inexact_array))
-    finite = jnp.isfinite(loss + sum((leaf * 0).sum() for leaf in leaves))
+    model = eqx.combine(end.parameters, frozen)
+    if own:
+        formula = Partial(Objective.loss, objective, end.parameters)
+        loss = attach(xp.asarray(end.slope[0]), lambda: feed.mean(formula))
+    else:
+        model, loss = run(_finish_with_loss, rows, model, keywords)
+    leaves = jax.tree.leaves(end.parameters if own else eqx.filter(model, eqx.is_inexact_array))
+    finite = xp.isfinite(loss) & xp.stack([xp.isfinite(leaf).all() for leaf in leaves]).all()
     status = first_of(
-        (~in_range(keywords), Status.bad_keyword),
+        (~in_range({} if own else given), Status.bad_keyword),
         (is_failure(data), data),
         (~finite, Status.diverged),
     )
-    return conclude(model, loss, status, steps)
+    solution = conclude(model, loss, status, end.state.step)
+
+    # The verdict has no derivative, and the model doesn't wait for it: unused, it isn't compiled.
+    evidence = stop_gradient((rows, feed, objective, end, model, loss))
+    status = when(~is_failure(status), lambda: judge(*evidence, whole=plan.whole), status)
+    return dataclasses.replace(solution, status=status, history=end.history, state=end.state)
+
+
+def _resolve(rows: AbstractRows, model: AbstractModel, given: dict[str, Any]) -> dict[str, Any]:
+    return model._resolve(rows, given)
+
+
+def _finish(rows: AbstractRows, model: Any, given: dict[str, Any]) -> Any:
+    return model._finish(rows, **model._resolve(rows, given))
+
+
+def _finish_with_loss(
+    rows: AbstractRows, model: Any, keywords: dict[str, Any]
+) -> tuple[Any, Array]:
+    model = model._finish(rows, **keywords)
+    return model, model._loss(rows, **keywords)
 
 
 def _report(
-    solution: Solution[Model], rows: AbstractRows, resumed: TrainState | None
+    solution: Solution[Model], schema: Schema, rows: AbstractRows, resumed: TrainState | None
 ) -> Solution[Model]:
     """As for `solve`, but the place and the fix are in terms of steps."""
     status = code(solution.status)
     if isinstance(status, Tracer):
         return solution
     if int(status) == code(Status.max_steps):
+        exact = (
+            "" if has_own_loss(solution.model) else " Or add a penalty such as l2, or use solve."
+        )
         warnings.warn(
             f"Training ended short of an optimum after {int(solution.steps)} steps. Raise steps, "
-            "tune or decay the learning rate, add a penalty such as l2, or use solve.",
+            f"or tune or decay the learning rate.{exact}",
             ConvergenceWarning,
             stacklevel=3,
         )
         return solution
     if int(status) == code(Status.diverged):
-        finite = np.append(np.isfinite(np.asarray(lax.stop_gradient(solution.history))), False)
+        explain(schema, rows)
+        finite = np.append(np.isfinite(np.asarray(jax.lax.stop_gradient(solution.history))), False)
         step = (0 if resumed is None else int(resumed.step)) + int(finite.argmin())
-        raise ValueError(f"At step {step}: {Status[solution.status]}")
-    return report(solution, solution.model._schema, rows)
+        raise ValueError(
+            f"At step {step} training diverged: the loss or the parameters stopped being finite. "
+            "Lower the learning rate, or scale the features."
+        )
+    return report(solution, schema, rows)

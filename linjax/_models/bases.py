@@ -8,16 +8,15 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.core
-import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from .._backend import float_dtype
+from .._backend import float_dtype, stop_gradient, xp
 from .._core.model import require_count
 from .._core.running import per_row
-from .._data.inputs import as_array, require_shape
+from .._data.design import project
+from .._data.inputs import as_array, owned, require_shape
 from .._data.limits import require_room
 from .._data.schema import REALS, Codes, Schema
 from .._numerics import categories
@@ -88,12 +87,12 @@ class Polynomial(AbstractBasis):
         return math.comb(self.in_features + self.degree, self.degree) - 1
 
     def _expand(self, x: Float[Array, "rows features"]) -> Float[Array, "rows expanded"]:
-        terms, lowest = [x], np.arange(self.in_features)
+        terms, lowest = [x.T], np.arange(self.in_features)
         for _ in range(self.degree - 1):
             # Each feature multiplies the terms of the degree below that hold no earlier feature.
             lowest, rest = np.nonzero(np.arange(self.in_features)[:, None] <= lowest)
-            terms.append(x[:, lowest] * terms[-1][:, rest])
-        return jnp.concatenate(terms, 1)
+            terms.append(terms[0][lowest] * terms[-1][rest])
+        return xp.concatenate(terms).T
 
 
 class RBF(AbstractBasis):
@@ -119,10 +118,10 @@ class RBF(AbstractBasis):
         if not points.size:
             raise ValueError(f"centers has shape {points.shape}, but must not be empty.")
         _require_width(len(points), "Take a sample of the rows, or k-means, as the centres.")
-        if not isinstance(points, Tracer) and not np.isfinite(points).all():
-            row, column = np.argwhere(~np.isfinite(points))[0]
+        if not isinstance(points, Tracer) and not np.isfinite(np.asarray(points)).all():
+            row, column = np.argwhere(~np.isfinite(np.asarray(points)))[0]
             raise ValueError(f"centers[{row}, {column}] is {points[row, column]}, not finite.")
-        self.centers = jnp.asarray(points, float_dtype())
+        self.centers = owned("centers", points)
         self.width = _read_width(width, len(points), "centre")
 
     @property
@@ -136,13 +135,14 @@ class RBF(AbstractBasis):
         return self.centers.shape[-2]
 
     def _expand(self, x: Float[Array, "rows features"]) -> Float[Array, "rows expanded"]:
+        centers, width = xp.asarray(self.centers, x.dtype), xp.asarray(self.width, x.dtype)
         if self.in_features <= _FEW_FEATURES:
-            gaps = ((a[:, None] - c) / self.width for a, c in zip(x.T, self.centers.T, strict=True))
-            return jnp.exp(-functools.reduce(jnp.add, map(jnp.square, gaps)) / 2)
-        origin, unit = jax.lax.stop_gradient((self.centers.mean(0), jnp.abs(self.width).max()))
-        z, centers = (x - origin) / unit, (self.centers - origin) / unit
-        squares = (z**2).sum(1, keepdims=True) - 2 * z @ centers.T + (centers**2).sum(1)
-        return jnp.exp(-squares * (unit / self.width) ** 2 / 2)
+            gaps = ((a[:, None] - c) / width for a, c in zip(x.T, centers.T, strict=True))
+            return xp.exp(functools.reduce(xp.add, map(xp.square, gaps)) / -2)
+        origin, unit = stop_gradient((centers.mean(0), xp.abs(width).max()))
+        z, centers = (x - origin) / unit, (centers - origin) / unit
+        halves = z @ centers.T - (z**2).sum(1, keepdims=True) / 2 - (centers**2).sum(1) / 2
+        return xp.exp(halves * (unit / width) ** 2)
 
 
 class RandomFourier(AbstractBasis):
@@ -187,17 +187,20 @@ class RandomFourier(AbstractBasis):
         return self.frequencies.shape[-2]
 
     def _expand(self, x: Float[Array, "rows features"]) -> Float[Array, "rows expanded"]:
-        angles = x @ (self.frequencies / self.width).T + self.phases
-        return (2 / self.out_features) ** 0.5 * jnp.cos(angles)
+        angles = project(self.frequencies / self.width, x).T + xp.asarray(self.phases, x.dtype)
+        return (2 / self.out_features) ** 0.5 * xp.cos(angles)
 
 
 def _read_width(width: Any, count: int, each: str) -> Array:
     values = as_array("width", width)
     if values.ndim:
         require_shape("width", values, (count,), f"one number, or ({count},): one for each {each}")
-    if not isinstance(values, Tracer) and not np.all((values > 0) & (values < np.inf)):
+    if (
+        not isinstance(values, Tracer)
+        and not 0 < np.asarray(values).min() <= np.asarray(values).max() < np.inf
+    ):
         raise ValueError(f"width must be positive and finite, not {values}.")
-    return jnp.asarray(values, float_dtype())
+    return owned("width", values)
 
 
 class OneHot(AbstractBasis):

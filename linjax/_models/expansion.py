@@ -3,26 +3,41 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.tree_util import Partial
-from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from .._backend import Boxed, float_dtype, select
+from .._backend import (
+    Boxed,
+    as_result,
+    compiled_by_rows,
+    float_dtype,
+    is_differentiated,
+    known,
+    on_jax,
+    select,
+    stop_gradient,
+    tracing,
+    xp,
+)
 from .._core.model import AbstractClassifier, AbstractModel, Options, replace
 from .._core.running import per_row
 from .._core.solution import Solution
-from .._data.inputs import as_array, rows_of
+from .._data.design import finite_rows
+from .._data.inputs import as_array, as_design, readable, rows_of
 from .._data.limits import require_room
 from .._data.rows import AbstractRows, Block
-from .._data.schema import Schema
-from .._data.traced import TracedRows
+from .._data.schema import Classes, Schema
 from .bases import AbstractBasis
+
+# On the host a user's basis is compiled for this many rows, which so serves any number of them.
+_COMPILED_ROWS = 1024
 
 
 class BasisExpansion(AbstractClassifier):
@@ -79,9 +94,9 @@ class BasisExpansion(AbstractClassifier):
 
     def _through(self, method: str, x: Array, offset: Array | None = None) -> Array:
         """The head's `method` of the features of `x`, which are made a block at a time."""
-        block = Block(x, offset=offset)
-        rows = rows_of(block) if len(x) else TracedRows(block, 1)
-        return self._expanded(rows).map(_of_head, Boxed((self.head, method)))
+        head = self.head._predictor() if method in ("_scores", "_contrasts") else self.head
+        rows = self._expanded(rows_of(Block(x, offset=offset)))
+        return rows.map(_of_head, head, method)
 
     def _scores(self, x: Float[Array, "rows ..."]) -> Float[Array, "rows classes"]:
         return self._through("_scores", x)
@@ -92,10 +107,10 @@ class BasisExpansion(AbstractClassifier):
     def _mean(self, x: Float[Array, "rows ..."], offset: Array | None = None) -> Array:
         return self._through("_mean", x, offset)
 
-    def _forwarded(self, method: str) -> Callable[[ArrayLike], Array]:
+    def _forwarded(self, method: str) -> Callable[..., Array]:
         """The head's public `method` as a function of raw rows; `AttributeError` if it has none."""
         getattr(self.head, method)
-        return lambda X: on_rows(self, lambda x: per_row(_caller(method), self, x), X)
+        return functools.partial(on_rows, self, functools.partial(per_row, _caller(method), self))
 
     def __call__(self, x: ArrayLike, *, key: PRNGKeyArray | None = None) -> Array:
         """The head's scores. `key` is unused, so that the model fits in `eqx.nn.Sequential`."""
@@ -103,12 +118,11 @@ class BasisExpansion(AbstractClassifier):
 
     def predict(self, X: ArrayLike, *, offset: ArrayLike | None = None) -> Array:
         """The head's prediction: a class, or a GLM's mean, which takes `offset`."""
-        if "offset" in self._keywords:
-            mean = functools.partial(per_row, BasisExpansion._mean, self)
-            return on_rows(self, mean, X, **({} if offset is None else {"offset": offset}))
-        if offset is not None:
-            raise TypeError(f"Only a GLM takes an offset, not {type(self.head).__name__}.")
-        return on_rows(self, super().predict, X)
+        if offset is not None and "offset" not in self._keywords:
+            raise TypeError(f"{type(self.head).__name__} takes no offset.")
+        if offset is None and isinstance(self._schema.labels, Classes):
+            return on_rows(self, super().predict, X)
+        return self._forwarded("predict")(X, offset=offset)
 
     @property
     def predict_proba(self) -> Callable[[ArrayLike], Float[Array, "*batch classes"]]:
@@ -139,7 +153,12 @@ class BasisExpansion(AbstractClassifier):
 
     def _expanded(self, rows: AbstractRows) -> AbstractRows:
         schema = self.head._schema
-        return rows.then(Partial(_expand, Boxed(self.basis), schema), width=schema.width)
+        basis = self.basis
+        if not isinstance(basis, AbstractBasis):
+            with on_jax():  # Its arrays go to the device once, and not for each block.
+                basis = as_result(basis)
+        stage = Partial(_expand, Boxed(basis), schema)
+        return rows.then(stage, width=schema.width)
 
     def _resolve(self, rows: AbstractRows, keywords: dict[str, Any]) -> dict[str, Any]:
         return self.head._resolve(self._expanded(rows), keywords)
@@ -173,40 +192,50 @@ def _require_match(given: int, wanted: int | None) -> None:
 
 def _expand(basis: Boxed[Any], head: Schema, block: Block) -> Block:
     """The stage that makes a block of raw rows into one that the head can trust."""
-    x = block.x
-    if isinstance(basis.value, AbstractBasis):
-        features = basis.value._expand(x)
+    x, function = block.x, basis.value
+    if isinstance(function, AbstractBasis):
+        features = function._expand(x)
     else:
-        features = _row_by_row(basis, x, block.weight != 0)
+        features = _row_by_row(function, x, block.weight)
     if head.width is not None:
-        features = lax.collapse(features, 1)
+        features = features.reshape(len(x), math.prod(features.shape[1:]))
         _require_match(features.shape[1], head.width)
-    # A basis may hide a bad value, as exp(-inf) does.
-    valid = jnp.where(jnp.isfinite(lax.collapse(x, 1)).all(1), 1, jnp.nan)
-    return head(block._replace(x=features * _down_rows(valid, features)))
+    finite = finite_rows(x)  # A basis may hide a bad value, as exp(-inf) does.
+    if not known(finite.all()):
+        features = features * _down_rows(xp.where(finite, 1, xp.nan).astype(x.dtype), features)
+    return head(block._replace(x=features))
 
 
-def _row_by_row(basis: Boxed[Any], x: Array, live: Bool[Array, " rows"]) -> Array:
-    """A deleted row is zeros, where a user's basis may have no derivative: lend it a live row."""
-    if len(x):
-        x = jnp.where(_down_rows(live, x), x, lax.stop_gradient(x[live.argmax()]))
-    function = select(live.any(), basis, lax.stop_gradient(basis)).value
-    return jax.vmap(lambda row: jnp.atleast_1d(function(row)))(x).astype(x.dtype)
+def _row_by_row(basis: Any, x: Array, weight: Array | None) -> Array:
+    """A user's basis of each row."""
+    if not len(x):
+        return _row_by_row(basis, xp.zeros((1, *x.shape[1:]), x.dtype), None)[:0]
+    # A deleted row is zeros, where the basis may have no derivative: a live row stands in for it.
+    if weight is not None and not known((weight != 0).all()):
+        live = (weight != 0) | is_differentiated(weight)
+        x = xp.where(_down_rows(live, x), x, stop_gradient(x[live.argmax()]))
+        basis = select(live.any(), Boxed(basis), stop_gradient(Boxed(basis))).value
+    return xp.asarray(compiled_by_rows(_of_each_row, x, basis, length=_COMPILED_ROWS), x.dtype)
+
+
+def _of_each_row(x: Array, basis: Any) -> Array:
+    return jax.vmap(lambda row: jnp.atleast_1d(basis(row)))(x).astype(x.dtype)
 
 
 def _down_rows(values: Array, like: Array) -> Array:
-    return jnp.expand_dims(values, tuple(range(1, like.ndim)))
+    return values.reshape(-1, *(1,) * (like.ndim - 1))
 
 
-def _of_head(block: Block, call: Boxed[tuple[Any, str]]) -> Array:
-    head, method = call.value
-    return getattr(head, method)(block.x, *(() if block.offset is None else (block.offset,)))
+def _of_head(block: Block, head: Any, method: str) -> Array:
+    return getattr(head, method)(
+        block.x, **({} if block.offset is None else {"offset": block.offset})
+    )
 
 
 @functools.cache
-def _caller(method: str) -> Callable[[BasisExpansion, Array], Array]:
+def _caller(method: str) -> Callable[..., Array]:
     """One function for each method, since it is a key of the compilation cache."""
-    return lambda model, x: model._through(method, x)
+    return lambda model, *data: model._through(method, *data)
 
 
 def on_rows(model: AbstractModel, function: Callable[..., Array], X: Any, **each: Any) -> Array:
@@ -215,17 +244,25 @@ def on_rows(model: AbstractModel, function: Callable[..., Array], X: Any, **each
     Only a user's basis knows the shape of its rows, so it is tried on them: the first axis alone
     as the rows, then more axes, then all of `X` as one row.
     """
-    x = as_array("X", X)
-    if isinstance(model, BasisExpansion) and model._schema.width is None and len(x.shape) > 1:
-        for axes in (*range(1, len(x.shape)), 0):
-            if _takes(model, x.shape[axes:]):
-                each = {name: as_array(name, value).reshape(-1) for name, value in each.items()}
-                values = function(x if axes == 1 else x.reshape(-1, *x.shape[axes:]), **each)
-                return values.reshape(x.shape[:axes] + values.shape[1:])
-    return function(x, **each)
+    if not isinstance(model, BasisExpansion) or model._schema.width is not None:
+        return function(X, **each)
+    shape = as_design(X).shape
+    tried = (*range(1, len(shape)), 0) if len(shape) > 1 else ()
+    axes = next((axes for axes in tried if _takes(model, shape[axes:])), 1)
+    if axes == 1:
+        return function(X, **each)
+
+    def flat(name: str, value: Any) -> Any:
+        array = readable(as_array(name, value))
+        return array.reshape(-1, *array.shape[axes:])
+
+    each = {name: flat(name, value) for name, value in each.items() if value is not None}
+    values = readable(function(flat("X", X), **each))
+    return as_result(values.reshape(shape[:axes] + values.shape[1:]))
 
 
 @jax.jit
+@tracing
 def _trial(model: Boxed[BasisExpansion], x: Array) -> Array:
     return model.value._through("__call__", x)
 

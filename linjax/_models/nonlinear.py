@@ -6,12 +6,11 @@ from typing import Any, ClassVar, Self, cast
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from .._backend import Boxed, as_result, compiled, epsilon, select
+from .._backend import Boxed, as_result, epsilon, select, xp
 from .._core.model import (
     AbstractClassifier,
     AbstractModel,
@@ -22,11 +21,12 @@ from .._core.model import (
     require_count,
 )
 from .._core.running import per_row, report, run
-from .._core.solution import Solution, Status, conclude, data_status, is_failure, sums_status, worst
+from .._core.solution import Solution, conclude, data_status, is_failure, sums_status, worst
 from .._data.host import HostRows
 from .._data.inputs import is_batches, read_rows
 from .._data.rows import AbstractRows, Block
 from .._data.schema import UNIT_INTERVAL, Classes, Schema
+from .._numerics.guarded import log_softmax, positive_or_one, softmax
 from .._numerics.moments import Sums, class_sums
 from .._numerics.profiles import quantify
 from . import linear
@@ -171,7 +171,7 @@ class NonlinearDiscriminant(AbstractClassifier):
     def _solve(self, rows: AbstractRows, options: Options, **keywords: Any) -> Solution[Self]:
         fit = self._model._solve(rows, options, **keywords)
         space = _calibrate(rows, replace(self, classifier=self._unwrapped(fit.model)))
-        status = _first_failure(fit.status, space.status)
+        status = select(is_failure(fit.status), fit.status, worst(fit.status, space.status))
         return dataclasses.replace(fit, model=space.model, status=status)
 
     def _finish(self, rows: AbstractRows, **keywords: Any) -> Self:
@@ -195,9 +195,11 @@ def _labelled_batches(X: Any) -> bool:
 
 def _posteriors(model: Any, x: Array) -> Float[Array, "rows classes"]:
     if hasattr(model, "predict_proba"):
-        return jax.nn.softmax(model._contrasts(x))
+        return softmax(model._contrasts(x))
     outputs = model._scores(x)  # Of least squares, on targets that are one-hot, or -1 and +1.
-    return outputs if outputs.shape[1] > 2 else (1 + outputs[:, 1:] * jnp.array([-1, 1])) / 2
+    return (
+        outputs if outputs.shape[1] > 2 else (1 + outputs[:, 1:] * xp.array([-1, 1], x.dtype)) / 2
+    )
 
 
 def _as_posteriors(model: Boxed[Any], block: Block) -> Block:
@@ -211,19 +213,13 @@ def _calibrate(rows: AbstractRows, model: NonlinearDiscriminant) -> Solution:
     return dataclasses.replace(space, model=replace(model, **space.model))
 
 
-@compiled
 def _space(sums: Sums, *, count: int) -> Solution[dict[str, Array]]:
     means = sums.means[0]
-    masses = jnp.where(means > epsilon() ** 2, means, 0)  # Less is a class that had no rows.
-    covariance = sums.rescaled(jnp.ones_like(sums.unit))[0] / sums.total_weight
+    masses = xp.where(means > epsilon() ** 2, means, 0)  # Less is a class that had no rows.
+    covariance = sums.rescaled(xp.ones_like(sums.unit))[0] / sums.total_weight
     eigenvalues, scores, _ = quantify(covariance, masses, count, epsilon() ** 2)
     leaves = {"class_scores": scores, "eigenvalues": eigenvalues}
     return conclude(leaves, -(eigenvalues**2).sum(), sums_status(sums))
-
-
-@compiled
-def _first_failure(fit: Status, space: Status) -> Status:
-    return select(is_failure(fit), fit, worst(fit, space))
 
 
 def _count_classes(classifier: Any, given: int | None) -> int:
@@ -269,14 +265,12 @@ class _Logits(AbstractProbabilisticClassifier):
 
     def _totals(self, block: Block) -> tuple[Array, Array]:
         weighted = linear.indicators(block, self.num_classes) * block.weight
-        return -(weighted * jax.nn.log_softmax(block.x).T).sum(), block.weight.sum()
+        return -(weighted * log_softmax(block.x).T).sum(), block.weight.sum()
 
     def _loss(self, rows: AbstractRows) -> Float[Array, ""]:
-        return self._solve(rows, Options()).loss
+        total, weight = rows.sum(self._totals)
+        return total / positive_or_one(weight)
 
     def _solve(self, rows: AbstractRows, options: Options) -> Solution[Self]:
-        return self._concluded(*rows.sum(Partial(_Logits._totals, self)))
-
-    @compiled
-    def _concluded(self, total: Array, weight: Array) -> Solution[Self]:
-        return conclude(self, total / weight, data_status(weight[None], jnp.isfinite(total)))
+        total, weight = rows.sum(self._totals)
+        return conclude(self, total / weight, data_status(weight[None], xp.isfinite(total)))

@@ -1,5 +1,6 @@
 """Rosenblatt's perceptron: correct each mistake as it comes."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -8,22 +9,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_batching import sequential_vmap
+from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from .._backend import compiled, float_dtype, is_eager, loop, select, when
+from .._backend import custom_jvp, float_dtype, loop, select, tracing, xp
 from .._core.model import AbstractLinearClassifier, Options, replace
 from .._core.solution import Solution, Status, conclude, first_of, is_failure
 from .._data.rows import AbstractRows, Block
 from .._data.schema import Classes, Schema
 from .._data.sharded import ShardedRows
-from .._numerics.guarded import positive_or_one
-from .._numerics.sequence import folding, products, row_by_row
+from .._numerics.sequence import at, epoch, plus_at
 from . import linear
-from .tally import Tally, tally
+from .tally import tally
 
 # By default there are enough epochs to visit this many rows, within these bounds.
 _VISITS, _FEWEST_EPOCHS, _MOST_EPOCHS = 2_000_000, 10, 1000
-_NARROW = 128
+# An accelerator scores this many rows in the time that it takes to score one.
+_ROWS_AHEAD = 256
+
+Scores = Float[Array, "outputs rows"]
 
 
 class Perceptron(AbstractLinearClassifier):
@@ -70,18 +75,17 @@ class Perceptron(AbstractLinearClassifier):
         key: PRNGKeyArray | None = None,
     ) -> None:
         self.weight, self.bias = linear.initial(in_features, linear.num_outputs(num_classes), key)
-        self.num_classes, self.shuffle, self.average = (
-            int(num_classes),
-            bool(shuffle),
-            bool(average),
-        )
+        self.num_classes = int(num_classes)
+        self.shuffle, self.average = bool(shuffle), bool(average)
 
     @property
     def _schema(self) -> Schema:
-        return Schema(self.weight.shape[-1], Classes(self.num_classes))
+        return Schema(self.weight.shape[-1], Classes(self.num_classes), sparse=True)
 
-    def _loss(self, rows: AbstractRows) -> Float[Array, ""]:
-        return linear.mean_loss(rows, _criterion, self.weight, self.bias)
+    def _loss(self, rows: AbstractRows, *, mistakes: bool = False) -> Float[Array, ""]:
+        """The criterion; or with `mistakes`, the share of the rows that are mistakes."""
+        row_loss = _is_mistake if mistakes else _criterion
+        return linear.mean_loss(rows, row_loss, self.weight, self.bias)
 
     def _solve(self, rows: AbstractRows, options: Options) -> Solution[Self]:
         if isinstance(rows, ShardedRows):
@@ -89,44 +93,57 @@ class Perceptron(AbstractLinearClassifier):
                 "The perceptron's rule takes one row after another, so it can't be solved on rows "
                 "sharded over devices. Use train, with optax.sgd and a batch_size."
             )
-        start = self
-        if not is_eager():
-            rows, start = _without_derivative((rows, self))
-        found = tally(rows.then(_without_features), self._schema)
-        epoch = folding(rows, _through, shuffle=self.shuffle)
-        run = loop(
-            lambda run: run.more,
-            lambda run: run.after(epoch(run.learner)),
-            _begin(start, found, options.max_steps),
-        )
-        model = start._learnt(run.learner)
-        loss = model._loss(rows)
-        found = when(_is_spoilt(loss), lambda: tally(rows, self._schema), found)
-        return _concluded(model, loss, found, run)
+        rows, start = _without_derivative((rows, _Linear(self.weight, self.bias)))
+        found = tally(rows, self._schema)
+        usual = xp.clip(xp.ceil(_VISITS / found.weight), _FEWEST_EPOCHS, _MOST_EPOCHS)
+        limit = usual if options.max_steps is None else options.max_steps
+        limit = xp.where(is_failure(found.status()), 0, limit)
+        through = epoch(rows, _through_block, shuffle=self.shuffle)
 
-    @compiled
-    def _learnt(self, learner: "_Learner") -> Self:
+        def more(run: tuple[_Learner, Array]) -> Array:
+            learner, epochs = run
+            return learner.erred & (epochs < limit) & xp.isfinite(learner.now.weight).all()
+
+        def next_epoch(run: tuple[_Learner, Array]) -> tuple[_Learner, Array]:
+            return through(run[0]._replace(erred=xp.asarray(False))), run[1] + 1
+
+        start = _Linear(*(xp.asarray(leaf, float_dtype()) for leaf in start))
+        learner = _Learner(start, start, xp.zeros((), float_dtype()), xp.asarray(True))
+        learner, epochs = loop(more, next_epoch, (learner, xp.int32(0)))
         weight, bias = select(learner.erred & self.average, learner.mean, learner.now)
-        return replace(self, weight=weight, bias=bias)
+        model = replace(self, weight=weight, bias=bias)
+        loss = model._loss(rows)
+        status = first_of(
+            (is_failure(found.status()), found.status()),
+            (~(xp.isfinite(loss) & xp.isfinite(weight).all()), Status.diverged),
+            (learner.erred, Status.max_steps),
+        )
+        return conclude(model, loss, status, epochs)
 
 
-def _rival(scores: Float[Array, "classes *rows"], y: Int[Array, "*rows"]) -> Int[Array, "*rows"]:
+def _rival(scores: Scores, y: Int[Array, " rows"]) -> Int[Array, " rows"]:
     """The best wrong class. As in `predict`, a tie goes to the larger label."""
-    labels = lax.broadcasted_iota(np.int32, scores.shape, 0)
-    wrong = jnp.where(labels == y, -jnp.inf, scores)
-    return len(scores) - 1 - wrong[::-1].argmax(0).astype(np.int32)
+    wrong = xp.where(xp.arange(len(scores))[:, None] == y, -xp.inf, scores)
+    return len(scores) - 1 - wrong[::-1].argmax(0)
 
 
-def _criterion(scores: Float[Array, "outputs rows"], block: Block) -> Float[Array, " rows"]:
+def _margin(scores: Scores, y: Int[Array, " rows"]) -> Float[Array, " rows"]:
+    """Each row's own score, less its rival's."""
     if len(scores) == 1:
-        margin = (2 * block.y - 1) * scores[0]
-    else:
-        labels = jnp.arange(len(scores))[:, None]
-        own, rival = labels == block.y, labels == _rival(scores, block.y)
-        margin = (jnp.where(own, scores, 0) - jnp.where(rival, scores, 0)).sum(0)
+        return (2 * y - 1).astype(scores.dtype) * scores[0]
+    own, rival = (xp.take_along_axis(scores, k[None], 0)[0] for k in (y, _rival(scores, y)))
+    return own - rival
+
+
+def _criterion(scores: Scores, block: Block) -> Float[Array, " rows"]:
     # Unlike `relu` and `maximum`, this has slope -1 at a margin of 0, where every row starts.
     # The product makes an infinite margin NaN.
-    return jnp.where(margin > 0, 0 * margin, -margin)
+    margin = _margin(scores, block.y)
+    return xp.where(margin > 0, 0 * margin, -margin)
+
+
+def _is_mistake(scores: Scores, block: Block) -> Float[Array, " rows"]:
+    return (_margin(scores, block.y) <= 0).astype(scores.dtype)
 
 
 # The classical rule
@@ -135,20 +152,6 @@ def _criterion(scores: Float[Array, "outputs rows"], block: Block) -> Float[Arra
 class _Linear(NamedTuple):
     weight: Float[Array, "outputs features"]
     bias: Float[Array, " outputs"]
-
-    def scores(self, x: Float[Array, " features"]) -> Float[Array, " outputs"]:
-        return products(self.weight, x) + self.bias
-
-    def plus(self, k: Any, size: Array, x: Float[Array, " features"]) -> "_Linear":
-        """Add `size` times a row, with its constant 1, to output `k`."""
-
-        def add(array: Array, change: Array) -> Array:
-            old = lax.dynamic_index_in_dim(array, k, allow_negative_indices=False)
-            return lax.dynamic_update_index_in_dim(
-                array, old + change, k, 0, allow_negative_indices=False
-            )
-
-        return _Linear(add(self.weight, size * x), add(self.bias, size))
 
 
 class _Learner(NamedTuple):
@@ -160,99 +163,77 @@ class _Learner(NamedTuple):
     erred: Bool[Array, ""]
 
 
-class _Block(NamedTuple):
-    """Within a block, `lag` sums each update times the visits that came before it."""
+class _Place(NamedTuple):
+    """The state within a block. `lag` sums each update times the visits that came before it."""
 
+    row: Int[Array, ""]
     now: _Linear
     lag: _Linear
     visits: Float[Array, ""]
     erred: Bool[Array, ""]
 
 
-def _correct(state: _Block, row: Block) -> _Block:
-    now, lag, scores = state.now, state.lag, state.now.scores(row.x)
-    if len(scores) == 1:
-        sign = (2 * row.y - 1).astype(scores.dtype)
-        margin, changes = sign * scores[0], [(0, sign)]
-    else:
-        rival = _rival(scores, row.y)
-        margin, changes = scores[row.y] - scores[rival], [(row.y, 1), (rival, -1)]
-    size = jnp.where(margin > 0, 0, row.weight)
+def _correct_mistakes(place: _Place, block: Block, count: Array, *, ahead: int) -> _Place:
+    """Score `ahead` rows, correct the first mistake among them, and go on from the next row."""
 
-    def update(pair: tuple[_Linear, _Linear]) -> tuple[_Linear, _Linear]:
-        now, lag = pair
-        for k, sign in changes:
-            now = now.plus(k, sign * size, row.x)
-            lag = lag.plus(k, sign * size * state.visits, row.x)
-        return now, lag
+    def corrected(linear: _Linear, row: Array, rival: Array, size: Array) -> _Linear:
+        weight, bias = linear
+        label = at(block.y, row)
+        signs = [(0, 2 * label - 1)] if len(bias) == 1 else [(label, 1), (rival, -1)]
+        for k, sign in signs:
+            weight = block.x.added(weight, k, sign * size, row)
+            bias = plus_at(bias, (k,), sign * size)
+        return _Linear(weight, bias)
 
-    if len(row.x) <= _NARROW:  # Adding zeros is then quicker than a branch.
-        now, lag = update((now, lag))
-    else:
-        now, lag = lax.fori_loop(0, (size != 0).astype(int), lambda _, s: update(s), (now, lag))
-    return _Block(now, lag, state.visits + row.weight, state.erred | (size != 0))
+    def step(place: _Place) -> _Place:
+        now, steps = place.now, jnp.arange(ahead, dtype=np.int32)
+        rows = place.row + steps
+        y, weight = (jax.vmap(functools.partial(at, a))(rows) for a in (block.y, block.weight))
+        weight = jnp.where(rows < count, weight, 0)
+        scores = (jax.vmap(functools.partial(block.x.product, now.weight))(rows) + now.bias).T
+        wrong = ~(_margin(scores, y) > 0) & (weight != 0)
+        first = jnp.where(wrong, steps, ahead - 1).min()
+        row, size, rival = place.row + first, at(weight, first), at(_rival(scores, y), first)
+        visits = place.visits + jnp.where(steps < first, weight, 0).sum()
+
+        def update(_: Array, pair: tuple[_Linear, _Linear]) -> tuple[_Linear, _Linear]:
+            now, lag = pair
+            return corrected(now, row, rival, size), corrected(lag, row, rival, size * visits)
+
+        # A loop of one turn or none changes the weights in place, where a branch would copy them.
+        now, lag = lax.fori_loop(0, wrong.any().astype(int), update, (now, place.lag))
+        return _Place(row + 1, now, lag, visits + size, place.erred | wrong.any())
+
+    return lax.while_loop(lambda place: place.row < count, step, place)
 
 
-def _through(learner: _Learner, block: Block) -> _Learner:
+@sequential_vmap
+def _in_one_kernel(place: _Place, block: Block, count: Array) -> _Place:
+    """On a CPU, XLA would start a kernel for each operation on each row: five times as slow."""
+    result: Any = jax.jit(functools.partial(_correct_mistakes, ahead=1))(place, block, count)
+    return set_xla_metadata(result, xla_cpu_small_call="true", inlineable="false")
+
+
+@jax.jit
+@tracing
+def _through_block(learner: _Learner, block: Block, count: Array) -> _Learner:
     lag, visits = jax.tree.map(jnp.zeros_like, (learner.now, learner.visits))
-    now, lag, visits, erred = row_by_row(
-        _correct, _Block(learner.now, lag, visits, learner.erred), block
+    _, now, lag, visits, erred = lax.platform_dependent(
+        _Place(jnp.int32(0), learner.now, lag, visits, learner.erred),
+        block,
+        count,
+        cpu=_in_one_kernel,
+        default=functools.partial(_correct_mistakes, ahead=_ROWS_AHEAD),
     )
     total = learner.visits + visits
 
     def averaged(mean: Array, now: Array, lag: Array) -> Array:
-        return mean + (visits * (now - mean) - lag) / positive_or_one(total)
+        return mean + (visits * (now - mean) - lag) / jnp.where(total == 0, 1, total)
 
     return _Learner(now, jax.tree.map(averaged, learner.mean, now, lag), total, erred)
 
 
-class _Run(NamedTuple):
-    learner: _Learner
-    epochs: Int[Array, ""]
-    limit: Int[Array, ""]
-    more: Bool[Array, ""]
-
-    @compiled
-    def after(self, learner: _Learner) -> "_Run":
-        """The run after one more epoch."""
-        more = (
-            learner.erred & (self.epochs + 1 < self.limit) & jnp.isfinite(learner.now.weight).all()
-        )
-        learner = learner._replace(erred=learner.erred & ~more)
-        return _Run(learner, self.epochs + 1, self.limit, more)
-
-
-@compiled
-def _begin(model: Perceptron, found: Tally, limit: Any) -> _Run:
-    if limit is None:
-        limit = jnp.clip(jnp.ceil(_VISITS / found.weight), _FEWEST_EPOCHS, _MOST_EPOCHS)
-    start = _Linear(model.weight.astype(float_dtype()), model.bias.astype(float_dtype()))
-    learner = _Learner(start, start, jnp.zeros((), float_dtype()), jnp.array(False))
-    return _Run(learner, jnp.int32(0), jnp.int32(limit), ~is_failure(found.status()))
-
-
-def _without_features(block: Block) -> Block:
-    """The features need no pass of their own to be checked: a bad one spoils the loss."""
-    return block._replace(x=block.x[:, :0])
-
-
-@compiled
-def _is_spoilt(loss: Array) -> Bool[Array, ""]:
-    return ~jnp.isfinite(loss)
-
-
-@compiled
-def _concluded(model: Any, loss: Array, found: Tally, run: _Run) -> Solution[Any]:
-    finite = jnp.isfinite(loss) & jnp.isfinite(model.weight).all()
-    status = first_of(
-        (is_failure(found.status()), found.status()),
-        (~finite, Status.diverged),
-        (run.learner.erred, Status.max_steps),
-    )
-    return conclude(model, loss, status, run.epochs)
-
-
-@jax.custom_jvp
+@custom_jvp
 def _without_derivative(inputs: Any) -> Any:
     return inputs
 

@@ -1,21 +1,21 @@
 """A pseudo-random order that is computed a position at a time, with no sort and no table.
 
-The number of items may be traced, so padding and deleted rows have no effect on the order.
+The number of items may be traced, so deleted rows have no effect on the order.
 """
 
-import jax.numpy as jnp
+from typing import Any
+
 import numpy as np
-from jax import lax
 from jaxtyping import Array, ArrayLike, Int, UInt32
 
-from .._backend.context import varying
+from .._backend import scan, xp
 
+# Enough for every item to be as likely in every place, to within a test of 4,000 seeds.
 _ROUNDS = 16
 
 
-def scramble(x: UInt32[ArrayLike, "*shape"]) -> UInt32[Array, "*shape"]:
-    """A hash: each bit of `x` changes about half the bits of the result."""
-    x = jnp.asarray(x)
+def scramble(x: Any) -> UInt32[Array, "*shape"]:
+    """A hash of 32 bits: each bit of `x` changes about half the bits of the result."""
     x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)
     x = (x ^ (x >> 15)) * np.uint32(0x846CA68B)
     return x ^ (x >> 16)
@@ -29,14 +29,13 @@ def shuffled(
     This is the swap-or-not shuffle of Hoang, Morris and Rogaway: each round pairs the items by a
     reflection, and tosses a coin for each pair.
     """
-    size = jnp.maximum(count, 1).astype(np.uint32)
+    size = xp.maximum(count, 1).astype(np.uint32)
 
-    def swap(i: Array, item: Array) -> Array:
-        salt = scramble(scramble(seed) + i.astype(np.uint32))
-        pivot = salt % size
-        partner = jnp.where(pivot >= item, pivot - item, pivot + size - item)
-        heads = scramble(jnp.maximum(item, partner) ^ salt) >> 31 == 1
-        return jnp.where(heads, partner, item)
+    def swap(item: Array, salt: Array) -> tuple[Array, None]:
+        gap = salt % size - item
+        partner = xp.minimum(gap, gap + size)  # `gap` modulo `size`: a negative one has wrapped.
+        heads = scramble(xp.maximum(item, partner) ^ salt) >> 31
+        return item + heads * (partner - item), None
 
-    start = varying(positions.astype(np.uint32), (count, seed))
-    return lax.fori_loop(0, _ROUNDS, swap, start).astype(np.int32)
+    salts = scramble(scramble(xp.asarray(seed)) + xp.arange(_ROUNDS, dtype=np.uint32))
+    return scan(swap, positions.astype(np.uint32), salts)[0].astype(np.int32)

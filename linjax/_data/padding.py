@@ -1,0 +1,48 @@
+"""Host rows in the fixed shapes that let one compiled loop serve many blocks."""
+
+from typing import Any
+
+import numpy as np
+
+from .._backend import float_dtype
+from .design import is_sparse
+from .rows import Block
+from .sparse import TracedSparse
+
+
+def power_of_two(count: int) -> int:
+    """The least power of two that is at least `count`."""
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def extended(array: np.ndarray, length: int) -> np.ndarray:
+    """`array` with zeros after it, to `length` rows, in a dtype that JAX takes as it is."""
+    array = np.asarray(array)
+    dtype = array.dtype.newbyteorder("=")
+    if dtype.itemsize > 4:  # JAX would wrap a large integer around, where a float keeps its size.
+        fits = dtype.kind != "f" and np.abs(array).max(initial=0) < 2**31
+        dtype = np.dtype(np.int32) if fits else float_dtype()
+    if len(array) == length:
+        return array.astype(dtype, copy=False)
+    longer = np.zeros((length, *array.shape[1:]), dtype)
+    longer[: len(array)] = array
+    return longer
+
+
+def padded(block: Block, length: int | None = None, entries: int = 0) -> Block:
+    """`block` for JAX, filled up to `length` with rows of weight 0, if there is a length.
+
+    Sparse features are filled up with zeros to at least `entries`.
+    """
+    if length is not None and block.weight is None:
+        block = block._replace(weight=np.ones(len(block.x), float_dtype()))
+    length = length or len(block.x)
+
+    def filled(array: Any) -> Any:
+        if not is_sparse(array):
+            return None if array is None else extended(array, length)
+        places = array.matrix.tocoo()
+        parts = (extended(a, max(entries, places.nnz, 1)) for a in (places.data, *places.coords))
+        return TracedSparse(*parts, shape=(length, array.shape[1]))
+
+    return Block(*map(filled, block))
