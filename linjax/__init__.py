@@ -8,6 +8,7 @@ from ._analysis.table import Summary
 from ._analysis.tables import cross_coefficients, deviations
 from ._core.geometry import Hyperplane
 from ._core.solution import ConvergenceWarning, Solution, Status
+from ._extras import publish as _publish
 from ._fitting.cross_validation import CrossValidation, cross_validate
 from ._fitting.descent import TrainState
 from ._fitting.moments import Moments
@@ -73,3 +74,5 @@ __all__ = [
     "summary",
     "train",
 ]
+
+_publish(globals())

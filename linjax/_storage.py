@@ -1,16 +1,18 @@
 """Saved models: one `.npz` of named arrays, with a JSON header that says how they fit together.
 
-Loading runs no code from the file. It builds only the classes listed here, and sets only their
-declared fields. So a change to a model's fields is a change of format, and needs a new version.
+Loading runs no code from the file. It builds only linjax's own classes, and sets only their
+declared fields. A field that is newer than a file takes its default.
 """
 
 import dataclasses
+import functools
 import io
 import json
 import os
 import uuid
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -20,59 +22,34 @@ import jax.numpy as jnp
 import numpy as np
 
 from ._core.geometry import Hyperplane
+from ._core.model import AbstractModel
 from ._core.solution import Solution
-from ._models.bases import RBF, OneHot, Polynomial, RandomFourier
-from ._models.correspondence import CorrespondenceAnalysis, Points
-from ._models.criterion import CriterionDiscriminant
-from ._models.expansion import BasisExpansion
-from ._models.fisher import FisherDiscriminant
-from ._models.glm import GLM
-from ._models.lda import LinearDiscriminantAnalysis
-from ._models.least_squares import LeastSquaresClassifier
-from ._models.logistic import LogisticRegression
-from ._models.multiclass import OneVsOne, OneVsRest
-from ._models.multiple_correspondence import QuantificationIII
-from ._models.naive_bayes import BernoulliNaiveBayes, GaussianNaiveBayes
-from ._models.nonlinear import NonlinearDiscriminant
-from ._models.perceptron import Perceptron
-from ._models.qda import QuadraticDiscriminantAnalysis
-from ._models.quantification import QuantificationII
+from ._models.bases import AbstractBasis
+from ._models.correspondence import Points
 from ._numerics.gaussian import Precision, Support
+from ._numerics.subspace import SubspacePrecision
 
-_VERSION = 1
+_VERSION = 2
 _HEADER = "__header__"
 _ZIP_START = b"PK\x03\x04"
 
-_CLASSES: dict[str, type] = {
-    cls.__name__: cls
-    for cls in (
-        BasisExpansion,
-        BernoulliNaiveBayes,
-        CorrespondenceAnalysis,
-        CriterionDiscriminant,
-        FisherDiscriminant,
-        GLM,
-        GaussianNaiveBayes,
-        Hyperplane,
-        LeastSquaresClassifier,
-        LinearDiscriminantAnalysis,
-        LogisticRegression,
-        NonlinearDiscriminant,
-        OneHot,
-        OneVsOne,
-        OneVsRest,
-        Perceptron,
-        Points,
-        Polynomial,
-        Precision,
-        QuadraticDiscriminantAnalysis,
-        QuantificationII,
-        QuantificationIII,
-        RBF,
-        RandomFourier,
-        Support,
-    )
-}
+
+def _with_subclasses(*classes: type) -> Iterator[type]:
+    for cls in classes:
+        yield from (cls, *_with_subclasses(*cls.__subclasses__()))
+
+
+@functools.cache
+def _classes() -> dict[str, type]:
+    """What a file may hold, by name: linjax's models, its bases, and their parts."""
+    parts = Hyperplane, Points, Precision, SubspacePrecision, Support
+    found = _with_subclasses(AbstractModel, AbstractBasis, *parts)
+    return {
+        cls.__name__: cls
+        for cls in found
+        if cls.__module__.partition(".")[0] == "linjax" and not cls.__name__.startswith("Abstract")
+    }
+
 
 # What `zipfile`, NumPy and the walk over a header raise on bytes that they can't make sense of.
 _UNREADABLE = (
@@ -156,12 +133,15 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
 
 
 def _is_ours(value: Any) -> bool:
-    return _CLASSES.get(type(value).__name__) is type(value)
+    return _classes().get(type(value).__name__) is type(value)
 
 
-def _fields(cls: Any) -> list[str]:
-    """The fields of a named tuple or a module."""
-    return list(getattr(cls, "_fields", None) or (field.name for field in dataclasses.fields(cls)))
+def _fields(cls: Any) -> dict[str, bool]:
+    """The fields of a named tuple or a module, and whether a file must have each."""
+    if issubclass(cls, tuple):
+        return dict.fromkeys(cls._fields, True)  # pyright: ignore[reportAttributeAccessIssue]
+    fields = (field for field in dataclasses.fields(cls) if field.name != "_names")
+    return {field.name: field.default is dataclasses.MISSING for field in fields}
 
 
 def _is_plain(value: Any) -> bool:
@@ -187,7 +167,9 @@ def _describe(value: Any, name: str, arrays: dict[str, Any]) -> Any:
             key: _describe(getattr(value, key), f"{name}.{key}", arrays)
             for key in _fields(type(value))
         }
-        return {"class": type(value).__name__, "fields": fields}
+        names = getattr(value, "feature_names", None)
+        named = {} if names is None else {"feature_names": names}
+        return {"class": type(value).__name__, "fields": fields, **named}
     leaves = {} if jax.tree_util.all_leaves([value]) else _named_leaves(value)[0]
     described = {key: _describe(leaf, name + key, arrays) for key, leaf in leaves.items()}
     return {"custom": type(value).__name__, "leaves": described}
@@ -240,12 +222,13 @@ def _build(node: Any, name: str, archive: zipfile.ZipFile, like: Any) -> Any:
         return _build_array(node, archive)
     if "custom" in node:
         return _build_custom(node, name, archive, like)
-    if node["class"] not in _CLASSES:
+    if node["class"] not in _classes():
         raise _Refused(f"holds a {node['class']}, so it is foreign or from a newer linjax.")
-    cls, fields = _CLASSES[node["class"]], node["fields"]
+    cls, fields = _classes()[node["class"]], node["fields"]
     if like is not None and type(like) is not cls:
         raise _unlike(name, f"a {cls.__name__}", f"a {type(like).__name__}")
-    if set(fields) != set(_fields(cls)):
+    declared = _fields(cls)
+    if not {key for key in declared if declared[key]} <= set(fields) <= set(declared):
         raise LookupError(f"{cls.__name__} doesn't have the fields {list(fields)}")
     values = {
         key: _build(entry, f"{name}.{key}", archive, getattr(like, key, None))
@@ -254,8 +237,10 @@ def _build(node: Any, name: str, archive: zipfile.ZipFile, like: Any) -> Any:
     if issubclass(cls, tuple):
         return cls(**values)
     module = object.__new__(cls)  # Its constructor takes sizes, and makes a starting point.
-    for key, value in values.items():
-        object.__setattr__(module, key, value)
+    if isinstance(module, AbstractModel):
+        module.__setstate__(values)
+        return module._named(node.get("feature_names"))
+    vars(module).update(values)
     return module
 
 

@@ -69,7 +69,7 @@ def test_every_model_and_basis_has_a_saved_file():
 
 def test_numpy_alone_reads_the_named_arrays(model, path):
     with np.load(path, allow_pickle=False) as file:
-        assert json.loads(file["__header__"].item())["version"] == 1
+        assert json.loads(file["__header__"].item())["version"] == 2
         assert_array_equal(file["model.components"], model.components)
 
 
@@ -99,6 +99,27 @@ def test_float64_opens_whole_with_x64_off(path):
     assert_allclose(loaded.predict_proba(X), expected, atol=1e-5)
     with jax.enable_x64(True):
         assert_array_equal(loaded.predict_proba(X), expected)
+
+
+def test_a_float64_fit_of_timestamps_keeps_its_labels_with_x64_off(path):
+    seconds = 1.7e9 + 100 * X
+    with jax.enable_x64(True):
+        model = lj.solve(lj.LeastSquaresClassifier(4, 3), seconds, y).model
+        expected = np.asarray(model.predict(seconds))
+        lj.save(path, model)
+    assert (expected == y).mean() > 0.6
+    assert_array_equal(lj.load(path).predict(seconds), expected)
+
+
+def test_a_wide_discriminant_keeps_its_subspace(path):
+    x = np.random.default_rng(0).standard_normal((60, 300))
+    model = lj.solve(lj.LinearDiscriminantAnalysis(300, 3), x, y, l2=0.1).model
+    lj.save(path, model)
+    assert_same(lj.load(path), model)
+
+
+def test_a_pickle_names_the_public_class(model):
+    assert b"linjax._" not in pickle.dumps(model)
 
 
 class Encoder(eqx.Module):
@@ -185,7 +206,7 @@ def test_a_changed_byte_is_refused_or_harmless(path):
 @pytest.mark.parametrize(
     ("edit", "cause"),
     [
-        (lambda header, arrays: header.update(version=2), "newer linjax.*version 2"),
+        (lambda header, arrays: header.update(version=3), "newer linjax.*version 3"),
         (lambda header, arrays: header.update(format="other"), "foreign"),
         (lambda header, arrays: header["model"].update({"class": "Path"}), "holds a Path"),
         (lambda header, arrays: header["model"]["fields"].update(extra=1), "is damaged"),

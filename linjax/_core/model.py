@@ -1,8 +1,9 @@
 """The abstract models. A concrete one adds parameters, `_scores`, `_loss` and `_solve`."""
 
 import abc
+import dataclasses
 import types
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import equinox as eqx
@@ -19,6 +20,7 @@ from .._data.batches import is_batches
 from .._data.design import project
 from .._data.faults import row_of
 from .._data.inputs import as_design, as_rows, read_rows, readable
+from .._data.names import ColumnNames, Names, aligned
 from .._data.rows import AbstractRows
 from .._data.schema import Schema
 from .._numerics.guarded import log_softmax, softmax
@@ -48,6 +50,26 @@ class AbstractModel(eqx.Module):
     _schema: eqx.AbstractVar[Schema]
     _keywords: eqx.AbstractVar[Mapping[str, Any]]
     """The keywords of the loss, and their defaults."""
+    _names: ColumnNames = eqx.field(
+        static=True, init=False, repr=False, default=None, converter=ColumnNames
+    )
+
+    @property
+    def feature_names(self) -> Names | None:
+        """The columns of the data frame that the model was fitted to, by which it reads others."""
+        return self._names.names
+
+    def _named(self, names: Iterable[str] | None) -> Self:
+        return replace(self, _names=ColumnNames(None if names is None else tuple(names)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_names": self.feature_names}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Fields that are newer than a pickle or a saved file take their defaults."""
+        fields = dataclasses.fields(self)
+        defaults = {f.name: f.default for f in fields if f.default is not dataclasses.MISSING}
+        vars(self).update(defaults | state, _names=ColumnNames(state.get("_names")))
 
     if not TYPE_CHECKING:
 
@@ -83,8 +105,8 @@ class AbstractModel(eqx.Module):
     ) -> tuple[AbstractRows, dict[str, Any]]:
         """Check a user's data and keywords."""
         checked = read_keywords(type(self).__name__, self._keywords, keywords)
-        offset = keywords.get("offset")
-        return read_rows(self._schema, X, y, sample_weight, offset, fitting=fitting), checked
+        data = X, y, sample_weight, keywords.get("offset")
+        return read_rows(self._schema, *data, fitting=fitting, names=self.feature_names), checked
 
     def loss(
         self, X: Any, y: Any = None, *, sample_weight: Any = None, **keywords: Any
@@ -145,7 +167,7 @@ class AbstractClassifier(AbstractModel):
         """
         labels = per_row(_predict, self, X)
         if not isinstance(labels, Tracer) and labels.size and readable(labels).min() < 0:
-            _refuse_nan_scores(X, readable(labels))
+            _refuse_nan_scores(aligned(X, self.feature_names), readable(labels))
         return labels
 
 

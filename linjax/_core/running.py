@@ -1,6 +1,7 @@
 """Run a model's private methods on users' data, on its back end, and report what they found."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -19,6 +20,7 @@ from .._data.design import finite_rows
 from .._data.faults import refuse_bad_data
 from .._data.host import HostRows
 from .._data.inputs import as_array, as_design, readable, require_shape, rows_of
+from .._data.names import aligned
 from .._data.rows import AbstractRows, Block
 from .._data.schema import REALS, Schema
 from .._data.sharded import call_on_mesh
@@ -41,7 +43,12 @@ def run(function: Callable[..., T], rows: AbstractRows, *args: Any) -> T:
 
 
 def report(solution: Solution[T], schema: Schema, rows: AbstractRows | None) -> Solution[T]:
-    """Raise or warn if the status is concrete, naming the first bad value if there is one."""
+    """The solution for a user, whose model has the names of the rows' columns.
+
+    It raises or warns if the status is concrete, naming the first bad value if there is one.
+    """
+    if rows is not None and hasattr(solution.model, "_named"):
+        solution = dataclasses.replace(solution, model=solution.model._named(rows.names))  # pyright: ignore[reportAttributeAccessIssue]
     status = code(solution.status)
     if isinstance(status, Tracer) or int(status) == code(Status.converged):
         return solution
@@ -66,7 +73,7 @@ def per_row(method: Callable[..., Any], model: Any, X: Any, *, offset: Any = Non
     An `offset` for each row is passed on as a third argument. The results of a row that is not
     finite are NaN, or -1 for a label. An eager call raises on a value outside a restricted range.
     """
-    x, schema = as_design(X), model._schema
+    x, schema = as_design(aligned(X, getattr(model, "feature_names", None))), model._schema
     width = schema.width
     if width is not None:
         require_shape("X", x, (..., width), f"(..., {width}), since the model has {width} features")

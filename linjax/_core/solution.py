@@ -1,6 +1,10 @@
 """The result of a fit. Failure is data here, so that it survives `jit` and `vmap`."""
 
+import contextlib
 import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any, Generic, Self, TypeVar
 
 import equinox as eqx
@@ -14,6 +18,7 @@ from .._backend import (
     select,
     xp,
 )
+from .._display import Displayed, Table, abridged
 from .._numerics.moments import Sums
 
 Model = TypeVar("Model")
@@ -23,6 +28,19 @@ _SHOWN_COLUMNS = 10
 
 class ConvergenceWarning(UserWarning):
     """A fit gave a usable model that is not at an optimum."""
+
+
+_WARNING = ContextVar("linjax_warning", default=ConvergenceWarning)
+
+
+@contextlib.contextmanager
+def warn_as(category: type[ConvergenceWarning]) -> Iterator[None]:
+    """Let the fits of this thread warn with a subclass of `ConvergenceWarning`."""
+    token = _WARNING.set(category)
+    try:
+        yield
+    finally:
+        _WARNING.reset(token)
 
 
 class Status(eqx.Enumeration):
@@ -69,10 +87,18 @@ class Status(eqx.Enumeration):
         "values, or turn on float64 with jax.config.update('jax_enable_x64', True)."
     )
 
+    __names__ = tuple(name for name in tuple(locals()) if not name.startswith("_"))
+
 
 def code(status: Status) -> Any:
     """The integer behind a status. Later statuses are worse."""
     return jax.tree.leaves(status)[0]
+
+
+def status_counts(status: Status) -> str:
+    """How a batch of fits ended, such as `148 converged, 2 max_steps`."""
+    counts = Counter(np.sort(code(status), None).tolist())
+    return ", ".join(f"{count:,} {Status.__names__[k]}" for k, count in counts.items())
 
 
 def is_failure(status: Status) -> Bool[Array, "..."]:
@@ -123,7 +149,7 @@ def _is_converged(status: Status) -> Bool[Array, "..."]:
     return code(status) == code(Status.converged)
 
 
-class Solution(eqx.Module, Generic[Model]):
+class Solution(Displayed, eqx.Module, Generic[Model]):
     """A fitted model, and how the fit went.
 
     Attributes:
@@ -167,8 +193,27 @@ class Solution(eqx.Module, Generic[Model]):
                 message = f"Fit {place} ({len(at_fault)} of {codes.size} at fault): {message}"
             if failed.any():
                 raise ValueError(message)
-            warnings.warn(message, ConvergenceWarning, stacklevel=2)
+            warnings.warn(message, _WARNING.get(), stacklevel=2)
         return self
+
+    def _table(self) -> Table:
+        """A line for each fit. Where some weights are zero, as along a path, it counts the rest."""
+        loss, steps, codes = map(np.asarray, (self.loss, self.steps, code(self.status)))
+        weight = np.asarray(getattr(self.model, "__dict__", {}).get("weight", 1.0))
+        sparse = weight.shape[: loss.ndim] == loss.shape and not weight.all()
+
+        def line(number: int) -> list[str]:
+            at = np.unravel_index(number, loss.shape)
+            cells = [", ".join(map(str, at)), Status.__names__[codes[at]], f"{steps[at]:,}"]
+            nonzero = [f"{np.count_nonzero(weight[at]):,}"] if sparse else []
+            return [*cells, f"{loss[at]:.6g}", *nonzero]
+
+        header = ["fit", "status", "steps", "loss", *["nonzero weights"] * sparse]
+        name = type(self.model).__name__
+        if not loss.ndim:
+            return Table(f"Solution of {name}", [header[1:], line(0)[1:]])
+        caption = f"{loss.size:,} solutions of {name}: {status_counts(self.status)}"
+        return Table(caption, [header, *abridged(loss.size, line, np.flatnonzero(codes)[:1])])
 
     def _name_columns(self, index: tuple[int, ...]) -> str:
         found = [] if self._columns is None else np.flatnonzero(np.asarray(self._columns)[index])

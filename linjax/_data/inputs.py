@@ -15,6 +15,7 @@ from .batches import Batches, is_batches
 from .design import is_sparse
 from .faults import refuse_labels
 from .host import HostRows, block_dtype
+from .names import Names, aligned, column_names, names_to_read
 from .resolution import Resolution
 from .rows import AbstractRows, Block
 from .schema import Classes, Schema
@@ -78,6 +79,8 @@ def _converted(name: str, value: Any) -> Any:
         return np.where(value.mask, np.nan, as_array(name, value.data))
     if hasattr(value, "iloc"):
         return _from_pandas(name, value)
+    if column_names(value):
+        return _from_arrow(name, value)
     try:
         array = np.asarray(value)
     except jax.errors.TracerArrayConversionError:
@@ -97,6 +100,12 @@ def _from_pandas(name: str, table: Any) -> np.ndarray:
         return np.asarray(table)
     columns = [as_array(f"{name}'s column {label!r}", column) for label, column in table.items()]
     return np.stack(columns).T
+
+
+def _from_arrow(name: str, table: Any) -> np.ndarray:
+    """A polars or Arrow table, which as a whole would turn dates into numbers unasked."""
+    columns = ((label, table[label]) for label in column_names(table) or ())
+    return np.stack([as_array(f"{name}'s column {label!r}", column) for label, column in columns]).T
 
 
 def _from_objects(array: np.ndarray) -> np.ndarray:
@@ -168,7 +177,9 @@ def as_rows(X: Any, *others: Any) -> tuple[Any, ...]:
     """Features of shape `(..., d)`, and arrays with those leading axes, with one such axis."""
     x = X if hasattr(X, "shape") else as_array("X", X)
     lead = x.shape[:-1]
-    if x.ndim in (0, 2) or (x.ndim == 1 and np.shape(others[0]) == x.shape):  # Or a lone column.
+    if len(x.shape) in (0, 2) or (
+        x.ndim == 1 and np.shape(others[0]) == x.shape
+    ):  # Or a lone column.
         return x, *others
 
     def flat(name: str, value: Any) -> Any:
@@ -252,23 +263,38 @@ def _narrowed(array: Any) -> Any:
 
 
 def read_rows(
-    schema: Schema, X: Any, y: Any, weight: Any = None, offset: Any = None, *, fitting: bool = True
+    schema: Schema,
+    X: Any,
+    y: Any,
+    weight: Any = None,
+    offset: Any = None,
+    *,
+    fitting: bool = True,
+    names: Names | None = None,
 ) -> AbstractRows:
     """The rows of arrays or batches, with the schema as their first stage.
 
-    For `fitting`, a column is refused if the fit would take it for a constant.
+    For `fitting`, a column is refused if the fit would take it for a constant. Frames are
+    aligned with the model's `names`, or else with the first batch.
     """
     resolution = Resolution(schema) if fitting else None
     if not is_batches(X, y):
-        block = read_block(schema, X, y, weight, offset)
+        names = names_to_read(X, names, fitting)
+        block = read_block(schema, aligned(X, names), y, weight, offset)
         if not len(block.x):
             raise ValueError("X has no rows.")
         rows = rows_of(block, sparse=schema.sparse)
         if resolution is not None:
             resolution.add(rows.data if isinstance(rows, HostRows) else block)
             resolution.require()
-        return rows.then(schema)
-    batches = Batches(X, lambda *parts: _to_host(read_block(schema, *parts)), resolution)
+        return dataclasses.replace(rows, names=names).then(schema)
+
+    def read(x: Any, *others: Any) -> Block:
+        nonlocal names, fitting
+        names, fitting = names_to_read(x, names, fitting), False
+        return _to_host(read_block(schema, aligned(x, names), *others))
+
+    batches = Batches(X, read, resolution)
     if weight is not None or offset is not None:
         raise TypeError("With batches, put weights and offsets in each: (X, y, weight, offset).")
     if not is_eager():
@@ -277,4 +303,4 @@ def read_rows(
             "and y as arrays, which may be sharded."
         )
     first = _host_rows(next(block for block in batches if len(block.x)), schema.sparse)
-    return dataclasses.replace(first, batches=batches).then(schema)
+    return dataclasses.replace(first, batches=batches, names=names).then(schema)

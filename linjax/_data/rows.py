@@ -74,6 +74,7 @@ class AbstractRows(abc.ABC):
         soft: Whether `y` has a column for each class.
         sparse: Whether a block's features are sparse, after the stages.
         densify: Whether sparse features are made dense, before the stages.
+        names: Of the columns, before the stages, if they came from a data frame.
     """
 
     stages: tuple[Stage, ...] = ()
@@ -81,6 +82,7 @@ class AbstractRows(abc.ABC):
     soft: bool = dataclasses.field(default=False, metadata=STATIC)
     sparse: bool = dataclasses.field(default=False, metadata=STATIC)
     densify: bool = dataclasses.field(default=False, metadata=STATIC)
+    names: tuple[str, ...] | None = dataclasses.field(default=None, metadata=STATIC)
 
     @property
     @abc.abstractmethod

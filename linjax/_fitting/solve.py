@@ -126,7 +126,7 @@ def _solve_moments(model: Model, moments: Moments, keywords: dict[str, Any]) -> 
         raise ValueError(
             f"The moments have (classes, features) {moments._sums.anchor.shape}, but the model {expected}."
         )
-    return _from_moments(model, moments, checked)
+    return _from_moments(model._named(moments._names.names), moments, checked)
 
 
 @dispatched
