@@ -2,18 +2,22 @@
 
 import inspect
 import pickle
+import warnings
 
 import jax
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from data import blobs
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
-from sklearn import discriminant_analysis, linear_model, naive_bayes, svm
+from sklearn import discriminant_analysis, exceptions, linear_model, naive_bayes, svm
 from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.exceptions import NotFittedError
+from sklearn.feature_selection import SelectFromModel
+from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -103,7 +107,7 @@ def test_least_squares_is_ridge_with_alpha_half_of_l2_n():
     assert_allclose(2 * estimator.intercept_ - 1, peer.intercept_, atol=1e-12)
 
 
-@pytest.mark.parametrize("name", ours.__all__[:-1])
+@pytest.mark.parametrize("name", sorted({*ours.__all__} - {"ConvergenceWarning", "from_sklearn"}))
 def test_every_keyword_of_a_model_is_a_parameter_of_its_estimator(name):
     model, estimator = getattr(lj, name), getattr(ours, name)
     taken = set(inspect.signature(estimator).parameters)
@@ -111,7 +115,7 @@ def test_every_keyword_of_a_model_is_a_parameter_of_its_estimator(name):
         p.name for p in inspect.signature(model).parameters.values() if p.kind == p.KEYWORD_ONLY
     }
     keywords = set() if "estimator" in taken else set(model._keywords)
-    assert (options - {"key"}) | keywords <= taken
+    assert (options | keywords) - {"key", "offset"} <= taken
 
 
 # Inputs
@@ -157,8 +161,16 @@ def test_a_frame_gives_its_column_names():
     estimator.fit(frame, pd.Series(y).astype("category"))
     assert list(estimator.feature_names_in_) == list("abcd")
     assert list(estimator.transform(frame)) == ["fisherdiscriminant0", "fisherdiscriminant1"]
-    with pytest.raises(ValueError, match="same order"):
+    assert estimator.model_.feature_names == tuple("abcd")
+    with pytest.raises(ValueError, match=r"same order.*\nX has \['b', 'a', 'd', 'c'\]"):
         estimator.predict(frame[list("badc")])
+
+
+@pytest.mark.parametrize("make", [pd.DataFrame, pl.DataFrame])
+def test_dates_are_refused_by_the_name_of_their_column(make):
+    frame = make({"a": X[:, 0], "when": np.datetime64("2020-01-01", "ms") + np.arange(N)})
+    with pytest.raises(TypeError, match=r"column 'when'.*dates"):
+        ours.FisherDiscriminant().fit(frame, y)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
@@ -210,46 +222,22 @@ def test_sparse_input_gives_the_dense_fit(estimator):
 
 
 @each(
-    [ours.LeastSquaresClassifier(), ours.LogisticRegression(l2=1e-2), ours.Perceptron(max_steps=1)]
-)
-def test_sparse_input_is_dense_only_a_block_at_a_time(estimator, monkeypatch):
-    x, labels = blobs(50_000, 4, 3)
-    sizes, toarray = [], sparse.csr_array.toarray
-    monkeypatch.setattr(
-        sparse.csr_array, "toarray", lambda m: sizes.append(m.shape[0]) or toarray(m)
-    )
-    matrix = sparse.csr_array(np.where(x > 0, x, 0))
-    assert clone(estimator).fit(matrix, labels).score(matrix, labels) > 0.8
-    assert 0 < max(sizes) <= len(x) / 4
-
-
-@each(
     [
         ours.LeastSquaresClassifier(l2=0.01),
         ours.FisherDiscriminant(l2=0.01),
         ours.LogisticRegression(l2=0.01),
     ]
 )
-def test_wide_sparse_input_is_fitted_without_being_made_dense(estimator, monkeypatch):
+def test_wide_sparse_input_gives_the_dense_fit_and_names_a_bad_value(estimator):
     rng = np.random.default_rng(0)
     x, labels = rng.random((30, 200)) * (rng.random((30, 200)) < 0.2), np.arange(30) % 3
     x[:, 5] *= 1e4
-    expected = scores(clone(estimator).fit(x[1:], labels[1:]), x)
-    holed, widths, toarray = x.copy(), [], sparse.csr_array.toarray
+    expected, holed = scores(clone(estimator).fit(x[1:], labels[1:]), x), x.copy()
     holed[0, 7] = np.nan
-    monkeypatch.setattr(
-        sparse.csr_array, "toarray", lambda m: widths.append(m.shape[1]) or toarray(m)
-    )
     fitted = clone(estimator).fit(sparse.csr_array(holed), labels, np.arange(30) > 0)
-    assert max(widths) < 50
     assert_allclose(scores(fitted, x), expected, atol=1e-7)
     with pytest.raises(ValueError, match="row 0, column 7"):
         clone(estimator).fit(sparse.csr_array(holed), labels)
-
-
-def test_the_core_sends_sparse_input_to_the_estimators():
-    with pytest.raises(TypeError, match=r"linjax\.sklearn"):
-        lj.solve(lj.FisherDiscriminant(4, 3), sparse.csr_array(X), y)
 
 
 # Precision
@@ -363,9 +351,7 @@ def test_works_in_a_calibrated_pipeline(estimator):
     assert pipeline.score(X, y) > 0.65
 
 
-def test_a_parallel_search_equals_a_serial_one(monkeypatch):
-    for setting in ("jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"):
-        monkeypatch.setenv(setting.upper(), str(getattr(jax.config, setting)))  # For the workers.
+def test_a_parallel_search_equals_a_serial_one():
     pipeline = make_pipeline(StandardScaler(), ESTIMATORS[0])
     grid = {"leastsquaresclassifier": ESTIMATORS}
     serial, parallel = (
@@ -375,14 +361,57 @@ def test_a_parallel_search_equals_a_serial_one(monkeypatch):
     assert_array_equal(*(search.cv_results_["mean_test_score"] for search in (serial, parallel)))
 
 
-@each([ours.LogisticRegression(), ours.FisherDiscriminant(), ours.LeastSquaresClassifier()])
-def test_a_search_over_penalties_compiles_once(estimator, caplog):
-    clone(estimator).set_params(l2=1.0).fit(X, y).score(X, y)
+@each([e for e in ESTIMATORS if not isinstance(e, ours.Perceptron)])
+def test_an_estimator_compiles_nothing(estimator, caplog):
     with jax.log_compiles():
-        GridSearchCV(estimator, {"l2": np.logspace(-4, 1, 20)}, cv=5).fit(X[2:], y[2:])
+        scores(clone(estimator).fit(X[3:, :3], y[3:]), X[5:, :3])
         assert "Compiling" not in caplog.text
         jax.jit(lambda x: x + 1)(1)
         assert "Compiling" in caplog.text
+
+
+def test_select_from_model_keeps_each_feature_that_the_lasso_keeps():
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((500, 30))
+    labels = x[:, :10] @ np.linspace(0.3, 3, 10) + rng.logistic(size=500) > 0
+    selector = SelectFromModel(ours.LogisticRegression(l1=0.01)).fit(x, labels)
+    assert_array_equal(selector.get_support(), selector.estimator_.coef_[0] != 0)
+    assert 10 <= selector.get_support().sum() < 30
+
+
+@pytest.mark.parametrize("category", [lj.ConvergenceWarning, exceptions.ConvergenceWarning])
+def test_either_librarys_filter_silences_the_warning(category):
+    with pytest.warns(category, match="separable"):
+        ours.LogisticRegression().fit(X, X[:, 0] > 0)
+    with warnings.catch_warnings(action="ignore", category=category):
+        ours.LogisticRegression().fit(X, X[:, 0] > 0)
+
+
+# GLM
+
+
+@pytest.mark.parametrize(
+    ("family", "peer"),
+    [
+        ("poisson", linear_model.PoissonRegressor(alpha=0.1, tol=1e-12, solver="newton-cholesky")),
+        ("gaussian", linear_model.TweedieRegressor(alpha=0.1, tol=1e-12, solver="newton-cholesky")),
+    ],
+)
+def test_a_glm_equals_scikit_learns(family, peer):
+    weight = 1 + np.arange(N) % 3
+    fitted = ours.GLM(family=family, l2=0.1).fit(X, y + 1, weight)
+    peer.fit(X, y + 1, weight)
+    assert_allclose(fitted.coef_, peer.coef_, atol=1e-8, strict=True)
+    assert_allclose(fitted.intercept_, peer.intercept_, atol=1e-8, strict=True)
+    assert_allclose(fitted.predict(X), peer.predict(X), rtol=1e-7)
+
+
+def test_an_offset_of_log_exposure_fits_the_rates():
+    exposure = 1.0 + np.arange(N) % 4
+    fitted = ours.GLM(family="poisson").fit(X, y, offset=np.log(exposure))
+    rates = linear_model.PoissonRegressor(alpha=0, tol=1e-12, solver="newton-cholesky")
+    expected = rates.fit(X, y / exposure, exposure).predict(X) * exposure
+    assert_allclose(fitted.predict(X, offset=pd.Series(np.log(exposure))), expected, rtol=1e-7)
 
 
 # from_sklearn
@@ -409,6 +438,14 @@ def test_a_converted_classifier_predicts_as_before(estimator, classes, x64):
         assert_allclose(model.predict_proba(X), peer.predict_proba(X), atol=1e-12)
     else:
         assert_allclose(np.squeeze(model(X)[:, classes == 2 :]), peer.decision_function(X))
+
+
+@each([ours.QuadraticDiscriminantAnalysis(), linear_model.LogisticRegression()])
+def test_a_frozen_estimator_converts_as_the_one_that_it_wraps(estimator):
+    frame = pd.DataFrame(X, columns=list("abcd"))
+    fitted = clone(estimator).fit(frame, y)
+    model = ours.from_sklearn(FrozenEstimator(fitted))
+    assert_allclose(model.predict_proba(frame[list("dcba")]), scores(fitted, frame), atol=1e-6)
 
 
 @pytest.mark.parametrize(

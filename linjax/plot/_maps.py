@@ -57,8 +57,13 @@ def decision_regions(
     margin = np.where(high > low, 0.08 * (high - low), 1)
     mesh = np.meshgrid(*np.linspace(low - margin, high + margin, resolution).T)
     grid = np.stack(mesh, -1).reshape(-1, 2)
+
     # An estimator has its own precision, and may transform the features.
-    apply = getattr(model, "_apply", lambda method, x: np.asarray(getattr(model, method)(x)))
+    def apply(method: str, x: np.ndarray) -> np.ndarray:
+        if model is module:
+            return np.asarray(getattr(model, method)(x))
+        return model._apply(method, model._prepared(x))
+
     regions = apply("predict", grid)
     if hasattr(module, "undecided"):
         regions = np.where(apply("undecided", grid), -1, regions)

@@ -1,12 +1,14 @@
-"""The classifiers as scikit-learn estimators: `pip install "linjax[sklearn]"`.
+"""The models as scikit-learn estimators: `pip install "linjax[sklearn]"`.
 
 Each has its model's name and keywords, less the sizes, which come from the data.
 """
 
-from .._extras import require_extra
+from .._extras import publish, require_extra
 
 require_extra("sklearn", "sklearn", "scikit-learn")
 
+from ._base import ConvergenceWarning  # noqa: E402
+from ._categorical import CorrespondenceAnalysis, QuantificationII, QuantificationIII  # noqa: E402
 from ._convert import from_sklearn  # noqa: E402
 from ._estimators import (  # noqa: E402
     BernoulliNaiveBayes,
@@ -20,9 +22,13 @@ from ._estimators import (  # noqa: E402
     Perceptron,
     QuadraticDiscriminantAnalysis,
 )
+from ._regression import GLM  # noqa: E402
 
 __all__ = [
+    "GLM",
     "BernoulliNaiveBayes",
+    "ConvergenceWarning",
+    "CorrespondenceAnalysis",
     "FisherDiscriminant",
     "GaussianNaiveBayes",
     "LeastSquaresClassifier",
@@ -32,5 +38,9 @@ __all__ = [
     "OneVsRest",
     "Perceptron",
     "QuadraticDiscriminantAnalysis",
+    "QuantificationII",
+    "QuantificationIII",
     "from_sklearn",
 ]
+
+publish(globals())

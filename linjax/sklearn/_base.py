@@ -1,43 +1,43 @@
 """What every estimator does: read the data, run the core in its precision, and keep the model."""
 
-import dataclasses
-import functools
-from typing import Any, ClassVar, Self
+import contextlib
+import operator
+from collections.abc import Iterator
+from typing import Any, ClassVar, Literal, Self
 
 import jax
 import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.exceptions import NotFittedError
+import sklearn.exceptions
+from sklearn.base import (
+    BaseEstimator,
+    ClassifierMixin,
+    ClassNamePrefixFeaturesOutMixin,
+    TransformerMixin,
+)
 from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 
-from .._core.solution import Solution
+import linjax as lj
+
+from .._backend import float_dtype, on_host, to_numpy
+from .._core.solution import warn_as
 from .._data.faults import refuse_bad_values
 from .._data.rows import Block
-from .._fitting.solve import solve
-from ._data import needs_float64, read_features, read_labels, read_weights
-from ._sparse import RowSpace
+from ._data import needs_float64, read_features, read_labels, row_weights
 
-_SMALL = 1024
+ClassWeight = dict[Any, float] | Literal["balanced"] | None
 
 
-@functools.lru_cache(maxsize=16, typed=True)
-def _small_model(model: Any, x64: bool, *sizes: int, **options: Any) -> Any:
-    """Constructing a model is a quarter of a tiny fit's time, and models never change: reuse it."""
-    return model(*sizes, **options)
+class ConvergenceWarning(lj.ConvergenceWarning, sklearn.exceptions.ConvergenceWarning):
+    """What the estimators warn with: a filter for either of its bases matches it."""
 
 
-def _has_probabilities(estimator: "AbstractEstimator") -> bool:
-    return estimator._is_probabilistic()
-
-
-class AbstractEstimator(ClassifierMixin, BaseEstimator):
-    """A linjax classifier behind scikit-learn's interface.
+class AbstractEstimator(BaseEstimator):
+    """A linjax model behind scikit-learn's interface.
 
     Attributes:
-        model_: The Equinox module, which predicts positions in `classes_`. Its leaves are NumPy
-            arrays, so float64 survives pickling whatever JAX's x64 setting is.
-        classes_: The labels, sorted.
+        model_: The Equinox module. Its leaves are NumPy arrays, so float64 survives pickling
+            whatever JAX's x64 setting is.
         n_features_in_: The number of columns.
         feature_names_in_: Their names, if `X` was a data frame.
         n_iter_: The iterations or epochs taken; 0 for a closed form.
@@ -45,41 +45,149 @@ class AbstractEstimator(ClassifierMixin, BaseEstimator):
 
     _model: ClassVar[Any]
     _options: ClassVar[tuple[str, ...]] = ()
-    """The parameters that go to the model's constructor."""
-    _controls: ClassVar[tuple[str, ...]] = ()
-    """The parameters that go to `solve`, besides the keywords of the model's loss."""
+    """The parameters that go to the model's constructor. The others go to `solve`."""
 
-    class_weight: Any
-
-    def _unfitted(self, in_features: int, num_classes: int) -> Any:
-        options = {name: getattr(self, name) for name in self._options}
-        if in_features * num_classes > _SMALL:
-            return self._model(in_features, num_classes, **options)
-        return _small_model(self._model, jax.enable_x64.value, in_features, num_classes, **options)
-
-    def _keywords(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in (*self._model._keywords, *self._controls)}
-
-    def _is_probabilistic(self) -> bool:
-        return hasattr(self._model, "predict_proba")
-
-    def _is_isotropic(self) -> bool:
-        """Whether turning the features only turns the fit, which lies in the span of the rows."""
-        return False
-
-    def _prepared(self, x: Any) -> Any:
-        """The features as the model takes them."""
-        return x
+    _x64: bool = True
+    """Whether the fit was in float64."""
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Parameters that are newer than a pickle take their defaults."""
+        defaults = type(self).__init__.__kwdefaults__ or {}
+        super().__setstate__(defaults | state)
+
     def __sklearn_is_fitted__(self) -> bool:
         return "model_" in vars(self)
 
+    def _features(self, X: Any, *, reset: bool) -> Any:
+        """`X` as the model takes it. With `reset` its columns are recorded, and else checked."""
+        x = read_features(self, X, reset=reset)
+        if reset:
+            self._x64 = needs_float64(x.dtype)
+        return self._prepared(x)
+
+    def _prepared(self, x: Any) -> Any:
+        return x
+
+    @contextlib.contextmanager
+    def _core(self, *, x64: bool = False) -> Iterator[None]:
+        """Call the core in the fit's precision, with NumPy results and scikit-learn's warning."""
+        with jax.enable_x64(x64 or self._x64), on_host(), warn_as(ConvergenceWarning):
+            yield
+
     # Fitting
+
+    def _unfitted(self, *sizes: Any) -> Any:
+        return self._model(*sizes, **{name: getattr(self, name) for name in self._options})
+
+    def _keywords(self) -> dict[str, Any]:
+        names = (*self._model._keywords, "max_steps", "tol")
+        return {name: getattr(self, name) for name in names if hasattr(self, name)}
+
+    def _forget(self) -> None:
+        """Drop the last fit, so that one that fails leaves no model beside other columns' names."""
+        for name in ("model_", "classes_", "n_iter_"):
+            vars(self).pop(name, None)
+
+    def _fit(self, sizes: tuple[Any, ...], x: Any, y: Any, weight: Any, **data: Any) -> Self:
+        with self._core():
+            self._keep(self._solve(self._unfitted(*sizes), x, y, weight, **data))
+        return self
+
+    def _solve(self, model: Any, x: Any, y: Any, weight: Any, **data: Any) -> lj.Solution:
+        return lj.solve(model, x, y, sample_weight=weight, **data, **self._keywords())
+
+    def _keep(self, solution: lj.Solution) -> None:
+        self.model_ = to_numpy(solution.model, float_dtype())._named(self._names())
+        self.n_iter_ = int(np.max(solution.steps))
+
+    def _names(self) -> Any:
+        """The names of the model's columns."""
+        return getattr(self, "feature_names_in_", None)
+
+    # Predicting
+
+    def _fitted(self) -> Any:
+        if not self.__sklearn_is_fitted__():
+            raise sklearn.exceptions.NotFittedError(
+                f"This {type(self).__name__} is not fitted yet. Call fit first, and give a "
+                "classifier rows of at least two classes."
+            )
+        return self.model_
+
+    def _evaluate(self, method: str, X: Any, **data: Any) -> np.ndarray:
+        self._fitted()
+        return self._apply(method, self._features(X, reset=False), **data)
+
+    def _apply(self, method: str, x: Any, **data: Any) -> np.ndarray:
+        with self._core():
+            values = to_numpy(getattr(self.model_, method)(x, **data), float_dtype())
+            if np.isnan(values.min()):  # A bad feature makes its row's results NaN.
+                refuse_bad_values(self.model_._schema, Block(x, **data))
+                raise ValueError("The scores overflow: some of X is far from the rows of the fit.")
+        return values
+
+    def _parameter(self, name: str) -> np.ndarray:
+        model = self._fitted()
+        with self._core():
+            return to_numpy(operator.attrgetter(name)(model), float_dtype())
+
+
+class AxesMixin(ClassNamePrefixFeaturesOutMixin, TransformerMixin):
+    """For an estimator whose model finds axes."""
+
+    def transform(self: Any, X: Any) -> np.ndarray:
+        """The coordinates of each row on the axes."""
+        return self._evaluate("transform", X)
+
+    @property
+    def eigenvalues_(self: Any) -> np.ndarray:
+        """Each axis's eigenvalue, from the largest down."""
+        return self._parameter("eigenvalues")
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.eigenvalues_)
+
+
+class LinearMixin:
+    """For an estimator whose model may have weights and biases."""
+
+    @property
+    def coef_(self: Any) -> np.ndarray:
+        """A linear model's weights: `(classes, features)`, or `(1, features)` for two classes."""
+        return self._parameter("weight")
+
+    @property
+    def intercept_(self: Any) -> np.ndarray:
+        """A linear model's biases."""
+        return self._parameter("bias")
+
+    @property
+    def penalty(self: Any) -> str | None:
+        """`"l1"` if there is such a penalty, so that `SelectFromModel` keeps each nonzero weight."""
+        return "l1" if np.any(self._keywords().get("l1")) else None
+
+
+def _has_probabilities(estimator: "AbstractClassifier") -> bool:
+    return estimator._is_probabilistic()
+
+
+class AbstractClassifier(LinearMixin, ClassifierMixin, AbstractEstimator):
+    """An estimator that predicts labels.
+
+    Attributes:
+        classes_: The labels, sorted. `model_` predicts positions among them.
+    """
+
+    class_weight: Any
+
+    def _is_probabilistic(self) -> bool:
+        return hasattr(self._model, "predict_proba")
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Minimise the model's loss: in float32 if that holds `X`'s dtype, else in float64.
@@ -90,57 +198,14 @@ class AbstractEstimator(ClassifierMixin, BaseEstimator):
             sample_weight: How many times each row counts.
         """
         self._forget()
-        x = self._prepared(read_features(self, X, reset=True))
+        x = self._features(X, reset=True)
         classes, codes = read_labels(y)
         if len(classes) < 2:
             raise ValueError(f"y has {len(classes)} class, but a classifier needs at least two.")
-        weight = read_weights(sample_weight, self.class_weight, classes, codes)
-        with jax.enable_x64(needs_float64(x.dtype)):
-            self._keep(self._solve(self._unfitted(x.shape[1], len(classes)), x, codes, weight))
+        weight = row_weights(sample_weight, self.class_weight, classes, codes)
+        self._fit((x.shape[1], len(classes)), x, codes, weight)
         self.classes_ = classes
         return self
-
-    def _forget(self) -> None:
-        """Drop the last fit, so that one that fails leaves no model beside other columns' names."""
-        for name in ("model_", "classes_", "n_iter_"):
-            vars(self).pop(name, None)
-
-    def _solve(self, model: Any, x: Any, codes: np.ndarray, weight: Any) -> Solution:
-        keywords = self._keywords() | {"sample_weight": weight}
-        if not (RowSpace.saves_memory(x) and self._is_isotropic()):
-            return solve(model, x, codes, **keywords)
-        space = RowSpace(x, weight)
-        small = solve(
-            self._unfitted(space.x.shape[1], model.num_classes), space.x, codes, **keywords
-        )
-        return dataclasses.replace(small, model=jax.tree.map(space.lifted, small.model, model))
-
-    def _keep(self, solution: Solution) -> None:
-        self.model_ = jax.tree.map(np.asarray, solution.model)
-        self.n_iter_, self._x64 = int(np.max(solution.steps)), jax.enable_x64.value
-
-    # Predicting
-
-    def _fitted(self) -> Any:
-        if not self.__sklearn_is_fitted__():
-            raise NotFittedError(
-                f"This {type(self).__name__} is not fitted yet: it needs rows of at least two "
-                "classes. Call fit first."
-            )
-        return self.model_
-
-    def _evaluate(self, method: str, X: Any) -> np.ndarray:
-        self._fitted()
-        return self._apply(method, read_features(self, X, reset=False))
-
-    def _apply(self, method: str, x: Any) -> np.ndarray:
-        model, x = self._fitted(), self._prepared(x)
-        with jax.enable_x64(self._x64):
-            values = np.array(getattr(model, method)(x))
-            if np.isnan(values.min()):  # A bad feature makes its row's results NaN.
-                refuse_bad_values(model._schema, Block(x))
-                raise ValueError("The scores overflow: some of X is far from the rows of the fit.")
-        return values
 
     def predict(self, X: Any) -> np.ndarray:
         """The label of highest score, with ties going to the later class."""
@@ -161,18 +226,3 @@ class AbstractEstimator(ClassifierMixin, BaseEstimator):
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """The logarithm of each class's probability."""
         return self._evaluate("predict_log_proba", X)
-
-    def _parameter(self, name: str) -> np.ndarray:
-        model = self._fitted()
-        with jax.enable_x64(self._x64):
-            return np.asarray(getattr(model, name))
-
-    @property
-    def coef_(self) -> np.ndarray:
-        """A linear model's weights: `(classes, features)`, or `(1, features)` for two classes."""
-        return self._parameter("weight")
-
-    @property
-    def intercept_(self) -> np.ndarray:
-        """A linear model's biases."""
-        return self._parameter("bias")

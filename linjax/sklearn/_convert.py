@@ -2,14 +2,14 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from sklearn import discriminant_analysis, linear_model, svm
+from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import check_is_fitted
 
 import linjax as lj
 
-from .._backend import float_dtype
+from .._backend import as_result
 from .._core.model import replace
 from ._base import AbstractEstimator
 
@@ -36,9 +36,15 @@ def from_sklearn(estimator: Any) -> Any:
         labels = eqx.filter_jit(model.predict)(X)
         ```
     """
+    while isinstance(estimator, FrozenEstimator):
+        estimator = estimator.estimator
     check_is_fitted(estimator)
     if isinstance(estimator, AbstractEstimator):
         return estimator.model_
+    return _converted(estimator)._named(getattr(estimator, "feature_names_in_", None))
+
+
+def _converted(estimator: Any) -> Any:
     weight, bias = _linear_functions(estimator)
     width, classes = weight.shape[1], len(estimator.classes_)
     if _is_logistic(estimator) and classes > 2 and _is_one_vs_rest(estimator):
@@ -68,7 +74,7 @@ def _linear_functions(estimator: Any) -> tuple[Any, Any]:
     if targets.startswith("multilabel") or len(weight) != (1 if classes == 2 else classes):
         raise ValueError(f"This {name} doesn't choose one class by the highest of linear scores.")
     bias = np.broadcast_to(estimator.intercept_, len(weight))
-    return jnp.array(weight, float_dtype()), jnp.array(bias, float_dtype())
+    return as_result((np.array(weight, float), np.array(bias, float)))
 
 
 def _is_logistic(estimator: Any) -> bool:

@@ -4,39 +4,30 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from scipy import sparse
-from sklearn.preprocessing import LabelEncoder
-from sklearn.utils.validation import column_or_1d, validate_data
+from sklearn.utils.validation import check_array, column_or_1d
 
-from .._data.inputs import as_array, require_shape
-from .._numerics.unported import LazyArray
-from ._sparse import SparseRows
+from .._data.design import entrywise, is_sparse
+from .._data.inputs import as_array, as_design, require_shape
+from ._frames import check_columns, distinct, is_missing, library_of
 
 
-class Binarized(LazyArray):
+def binarized(x: Any, threshold: float) -> Any:
     """Whether each feature is above a threshold. What is not finite stays, to be reported."""
 
-    def __init__(self, features: np.ndarray | LazyArray, threshold: float) -> None:
-        self.features, self.threshold = features, threshold
-        self.shape, self.dtype = features.shape, np.result_type(features.dtype, np.float32)
+    def above(entries: np.ndarray) -> np.ndarray:
+        finite, result = np.isfinite(entries), entries > threshold
+        return result if finite.all() else np.where(finite, result, entries)
 
-    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
-        block = self.features[rows]
-        return np.where(np.isfinite(block), block > self.threshold, block)
+    return entrywise(above, x.dense() if is_sparse(x) and threshold < 0 else x)
 
 
-def read_features(estimator: Any, X: Any, *, reset: bool) -> np.ndarray | LazyArray:
+def read_features(estimator: Any, X: Any, *, reset: bool) -> Any:
     """Record or check the columns' number and names. The core's own pass finds bad values."""
-    ready = type(X) is np.ndarray and X.ndim == 2 and X.size > 0 and X.dtype.kind in "biuf"
-    x: Any = validate_data(
-        estimator,
-        X,  # pyright: ignore[reportArgumentType]
-        reset=reset,
-        skip_check_array=ready,
-        accept_sparse="csr",
-        ensure_all_finite=False,
-    )
-    return SparseRows(x) if sparse.issparse(x) else as_array("X", x)
+    plain = type(X) is np.ndarray and X.ndim == 2 and X.dtype.kind in "biuf"
+    ready = (plain or (library_of(X) and not hasattr(X, "sparse"))) and 0 not in X.shape
+    x = X if ready else check_array(X, accept_sparse="csr", ensure_all_finite=False, input_name="X")
+    check_columns(estimator, X, reset=reset)
+    return as_design(x)
 
 
 def needs_float64(dtype: np.dtype) -> bool:
@@ -49,19 +40,18 @@ def read_labels(y: Any) -> tuple[np.ndarray, np.ndarray]:
     if y is None:
         raise ValueError("A classifier requires y to be passed, but the target y is None.")
     labels = y if type(y) is np.ndarray and y.ndim == 1 else column_or_1d(y, warn=True)
-    if (counted := _by_counting(labels)) is not None:
-        return counted
-    encoder = LabelEncoder()
-    try:
-        codes = np.asarray(encoder.fit_transform(labels))
-    except TypeError as error:
-        kinds = sorted({type(label).__name__ for label in labels})
-        raise ValueError(
-            f"y mixes {kinds}, but labels must be of one kind, with no None."
-        ) from error
-    classes = np.asarray(encoder.classes_)
+    classes, codes = distinct(labels)
+    if classes.dtype == object:
+        try:
+            order = np.argsort(classes)
+        except TypeError as error:
+            kinds = sorted({type(label).__name__ for label in classes})
+            raise ValueError(
+                f"y mixes {kinds}, but labels must be of one kind, with no None."
+            ) from error
+        classes, codes = classes[order], np.argsort(order)[codes]
     for label in classes.tolist():
-        if label is None or label != label or label in (np.inf, -np.inf):
+        if is_missing(label) or label in (np.inf, -np.inf):
             raise ValueError(
                 "Input y contains NaN, infinity or None. Drop the rows without labels."
             )
@@ -70,31 +60,21 @@ def read_labels(y: Any) -> tuple[np.ndarray, np.ndarray]:
     return classes, codes
 
 
-def _by_counting(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-    """Encode small whole numbers without a sort, which would take as long as a closed form."""
-    if labels.dtype.kind not in "biuf" or not len(labels):
+def read_weights(sample_weight: Any, size: int) -> np.ndarray | None:
+    """A weight for each of `size` rows."""
+    if sample_weight is None:
         return None
-    low, high = labels.min().item(), labels.max().item()
-    if not -(2**16) < low <= high < 2**16:
-        return None
-    whole = labels.astype(np.intp, copy=False)
-    if labels.dtype.kind == "f" and (whole != labels).any():
-        return None
-    shifted = whole - int(low) if low else whole
-    present = np.bincount(shifted) > 0
-    classes = (np.flatnonzero(present) + int(low)).astype(labels.dtype)
-    return classes, shifted if present.all() else (present.cumsum() - 1)[shifted]
+    weight = np.asarray(as_array("sample_weight", sample_weight))
+    weight = np.full(size, weight) if weight.ndim == 0 else weight
+    require_shape("sample_weight", weight, (size,), f"({size},): one for each row")
+    return weight
 
 
-def read_weights(
+def row_weights(
     sample_weight: Any, class_weight: Any, classes: np.ndarray, codes: np.ndarray
 ) -> np.ndarray | None:
     """Each row's own weight times its class's."""
-    weight = None
-    if sample_weight is not None:
-        weight = np.asarray(as_array("sample_weight", sample_weight))
-        weight = np.full(len(codes), weight) if weight.ndim == 0 else weight
-        require_shape("sample_weight", weight, codes.shape, f"{codes.shape}: one for each row")
+    weight = read_weights(sample_weight, len(codes))
     if class_weight is None:
         return weight
     if class_weight == "balanced":

@@ -3,20 +3,21 @@
 from typing import Any, Literal
 
 import numpy as np
-from sklearn.base import ClassNamePrefixFeaturesOutMixin, MetaEstimatorMixin, TransformerMixin
+from sklearn.base import MetaEstimatorMixin
 from sklearn.utils import Tags
 
 import linjax as lj
 
-from ._base import AbstractEstimator
-from ._data import Binarized
-from ._incremental import AbstractClosedFormEstimator
+from ._base import AbstractClassifier, AxesMixin, ClassWeight
+from ._categorical import QuantificationII
+from ._data import binarized
+from ._incremental import AbstractClosedForm
 
-ClassWeight = dict[Any, float] | Literal["balanced"] | None
+Penalty = float | np.ndarray
 Shrinkage = float | Literal["auto"]
 
 
-class LeastSquaresClassifier(AbstractClosedFormEstimator):
+class LeastSquaresClassifier(AbstractClosedForm):
     """`linjax.LeastSquaresClassifier` as an estimator. `RidgeClassifier`'s `alpha` is `l2 n / 2`.
 
     Example:
@@ -38,13 +39,8 @@ class LeastSquaresClassifier(AbstractClosedFormEstimator):
     ) -> None:
         self.l2, self.targets, self.class_weight = l2, targets, class_weight
 
-    def _is_isotropic(self) -> bool:
-        return True
 
-
-class FisherDiscriminant(
-    ClassNamePrefixFeaturesOutMixin, TransformerMixin, AbstractClosedFormEstimator
-):
+class FisherDiscriminant(AxesMixin, AbstractClosedForm):
     """`linjax.FisherDiscriminant` as an estimator and a transformer.
 
     Example:
@@ -70,17 +66,6 @@ class FisherDiscriminant(
         self.l2, self.shrinkage, self.class_weight = l2, shrinkage, class_weight
         self.num_components, self.threshold, self.criterion = num_components, threshold, criterion
 
-    def _is_isotropic(self) -> bool:
-        return not self.shrinkage
-
-    def transform(self, X: Any) -> np.ndarray:
-        """Coordinates on the axes: centred, with unit covariance within the classes."""
-        return self._evaluate("transform", X)
-
-    @property
-    def _n_features_out(self) -> int:
-        return len(self._fitted().components)
-
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         assert tags.transformer_tags is not None
@@ -88,7 +73,7 @@ class FisherDiscriminant(
         return tags
 
 
-class LogisticRegression(AbstractEstimator):
+class LogisticRegression(AbstractClassifier):
     """`linjax.LogisticRegression` as an estimator. It has no penalty by default; `C` is `1/(l2 n)`.
 
     Example:
@@ -99,25 +84,23 @@ class LogisticRegression(AbstractEstimator):
         ```
     """
 
-    _model, _controls = lj.LogisticRegression, ("max_steps", "tol")
+    _model, _options = lj.LogisticRegression, ("use_bias",)
 
     def __init__(
         self,
         *,
-        l2: float = 0.0,
-        l1: float = 0.0,
+        l2: Penalty = 0.0,
+        l1: Penalty = 0.0,
+        use_bias: bool = True,
         max_steps: int | None = None,
         tol: float | None = None,
         class_weight: ClassWeight = None,
     ) -> None:
         self.l2, self.l1, self.class_weight = l2, l1, class_weight
-        self.max_steps, self.tol = max_steps, tol
-
-    def _is_isotropic(self) -> bool:
-        return not self.l1
+        self.use_bias, self.max_steps, self.tol = use_bias, max_steps, tol
 
 
-class Perceptron(AbstractEstimator):
+class Perceptron(AbstractClassifier):
     """`linjax.Perceptron` as an estimator. `max_steps` counts epochs.
 
     Example:
@@ -128,7 +111,7 @@ class Perceptron(AbstractEstimator):
         ```
     """
 
-    _model, _options, _controls = lj.Perceptron, ("shuffle", "average"), ("max_steps",)
+    _model, _options = lj.Perceptron, ("shuffle", "average")
 
     def __init__(
         self,
@@ -142,7 +125,7 @@ class Perceptron(AbstractEstimator):
         self.max_steps, self.class_weight = max_steps, class_weight
 
 
-class LinearDiscriminantAnalysis(AbstractClosedFormEstimator):
+class LinearDiscriminantAnalysis(AbstractClosedForm):
     """`linjax.LinearDiscriminantAnalysis` as an estimator. `FisherDiscriminant` has the axes.
 
     Example:
@@ -161,7 +144,7 @@ class LinearDiscriminantAnalysis(AbstractClosedFormEstimator):
         self.l2, self.shrinkage, self.class_weight = l2, shrinkage, class_weight
 
 
-class QuadraticDiscriminantAnalysis(AbstractClosedFormEstimator):
+class QuadraticDiscriminantAnalysis(AbstractClosedForm):
     """`linjax.QuadraticDiscriminantAnalysis` as an estimator.
 
     Example:
@@ -186,7 +169,7 @@ class QuadraticDiscriminantAnalysis(AbstractClosedFormEstimator):
         self.class_weight = class_weight
 
 
-class GaussianNaiveBayes(AbstractClosedFormEstimator):
+class GaussianNaiveBayes(AbstractClosedForm):
     """`linjax.GaussianNaiveBayes` as an estimator.
 
     Example:
@@ -204,7 +187,7 @@ class GaussianNaiveBayes(AbstractClosedFormEstimator):
         self.l2, self.class_weight = l2, class_weight
 
 
-class BernoulliNaiveBayes(AbstractClosedFormEstimator):
+class BernoulliNaiveBayes(AbstractClosedForm):
     """`linjax.BernoulliNaiveBayes` as an estimator.
 
     Features lie in [0, 1], unless `binarize` gives the threshold above which one counts as 1.
@@ -229,7 +212,7 @@ class BernoulliNaiveBayes(AbstractClosedFormEstimator):
         self.smoothing, self.binarize, self.class_weight = smoothing, binarize, class_weight
 
     def _prepared(self, x: Any) -> Any:
-        return x if self.binarize is None else Binarized(x, self.binarize)
+        return x if self.binarize is None else binarized(x, self.binarize)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -238,16 +221,17 @@ class BernoulliNaiveBayes(AbstractClosedFormEstimator):
         return tags
 
 
-class AbstractScheme(MetaEstimatorMixin, AbstractEstimator):
+class AbstractScheme(MetaEstimatorMixin, AbstractClassifier):
     """Two-class copies of `estimator`, whose `class_weight` applies to the original classes."""
 
-    estimator: AbstractEstimator
+    estimator: AbstractClassifier
 
-    def _member(self) -> AbstractEstimator:
-        if not isinstance(self.estimator, AbstractEstimator):
+    def _member(self) -> AbstractClassifier:
+        categorical = isinstance(self.estimator, QuantificationII)
+        if not isinstance(self.estimator, AbstractClassifier) or categorical:
             raise TypeError(
-                f"estimator must be one of linjax.sklearn's, not {self.estimator!r:.80}. "
-                "sklearn.multiclass has the schemes for others."
+                f"estimator must be one of linjax.sklearn's classifiers of numbers, not "
+                f"{self.estimator!r:.80}. sklearn.multiclass has the schemes for others."
             )
         return self.estimator
 
@@ -256,17 +240,13 @@ class AbstractScheme(MetaEstimatorMixin, AbstractEstimator):
         return self._member().class_weight
 
     def _unfitted(self, in_features: int, num_classes: int) -> Any:
-        options = {name: getattr(self, name) for name in self._options}
-        return self._model(self._member()._unfitted(in_features, 2), num_classes, **options)
+        return super()._unfitted(self._member()._unfitted(in_features, 2), num_classes)
 
     def _keywords(self) -> dict[str, Any]:
         return self._member()._keywords()
 
     def _is_probabilistic(self) -> bool:
         return hasattr(self.estimator, "predict_proba")
-
-    def _is_isotropic(self) -> bool:
-        return self._member()._is_isotropic()
 
     def _prepared(self, x: Any) -> Any:
         return self._member()._prepared(x)
@@ -289,7 +269,7 @@ class OneVsRest(AbstractScheme):
 
     _model, _options = lj.OneVsRest, ("reference_class",)
 
-    def __init__(self, estimator: AbstractEstimator, *, reference_class: bool = False) -> None:
+    def __init__(self, estimator: AbstractClassifier, *, reference_class: bool = False) -> None:
         self.estimator, self.reference_class = estimator, reference_class
 
 
@@ -306,5 +286,5 @@ class OneVsOne(AbstractScheme):
 
     _model = lj.OneVsOne
 
-    def __init__(self, estimator: AbstractEstimator) -> None:
+    def __init__(self, estimator: AbstractClassifier) -> None:
         self.estimator = estimator

@@ -2,19 +2,21 @@
 
 from typing import Any, Self
 
-import jax
 import numpy as np
 from sklearn.utils.metaestimators import available_if
 
-from .._backend import epsilon
+from .._backend import to_numpy
 from .._core.running import report, run
 from .._core.solution import Solution, Status, code
+from .._data.design import is_sparse
 from .._data.rows import AbstractRows
 from .._fitting.moments import Moments
-from .._numerics.moments import Sums, class_sums
-from ._base import AbstractEstimator
-from ._data import read_features, read_labels, read_weights
-from ._sparse import principal
+from .._numerics.moments import Sums, class_sums, merge
+from ._base import AbstractClassifier
+from ._data import read_features, read_labels, row_weights
+
+# How many roundings the eigenvalues of a scatter may be off by.
+_ROUNDINGS = 32
 
 
 def _one_pass_suffices(estimator: Any) -> bool:
@@ -23,7 +25,7 @@ def _one_pass_suffices(estimator: Any) -> bool:
     return True
 
 
-class AbstractClosedFormEstimator(AbstractEstimator):
+class AbstractClosedForm(AbstractClassifier):
     """An estimator whose model is a formula of class counts, means and scatter."""
 
     _moments: Moments | None = None
@@ -35,13 +37,13 @@ class AbstractClosedFormEstimator(AbstractEstimator):
         self._moments = None
 
     def _solve(self, model: Any, x: Any, codes: np.ndarray, weight: Any) -> Solution:
+        entries = (x.entries if is_sparse(x) else x).size
+        if model._scatter != "diagonal" and x.shape[1] ** 2 > entries:
+            return super()._solve(model, x, codes, weight)  # The moments would outgrow the data.
         rows, keywords = model._read(x, codes, weight, self._keywords())
-        if rows.is_wide and model._scatter != "diagonal":  # The scatter would outgrow the data.
-            return super()._solve(model, x, codes, weight)
         sums, solution = run(_sums_and_solution, rows, model, keywords)
         report(solution, model._schema, rows)
-        self._moments = jax.tree.map(np.asarray, Moments(sums, model._scatter))
-        self._rounding = epsilon()
+        self._moments, self._rounding = Moments(sums, model._scatter), rows.epsilon
         return solution
 
     @available_if(_one_pass_suffices)
@@ -63,20 +65,21 @@ class AbstractClosedFormEstimator(AbstractEstimator):
         x = self._prepared(read_features(self, X, reset=first))
         classes = self._all_classes(classes)
         codes = _positions(y, classes)
-        weight = read_weights(sample_weight, self.class_weight, classes, codes)
-        with jax.enable_x64(True):
+        weight = row_weights(sample_weight, self.class_weight, classes, codes)
+        with self._core(x64=True):
             model = self._unfitted(x.shape[1], len(classes))
             rows, keywords = model._read(x, codes, weight, self._keywords())
-            moments = Moments(class_sums(rows, len(classes), model._scatter), model._scatter)
+            sums = run(class_sums, rows, len(classes), model._scatter)
             if self._moments is not None:
-                moments += jax.tree.map(lambda a: a.astype(np.float64), self._moments)
-            rounding = epsilon() if first else self._rounding
-            solution = model._from_sums(moments._sums, None, **model._resolve(rows, keywords))
+                sums = merge(sums, to_numpy(self._moments._sums))
+            moments = Moments(sums, model._scatter)
+            rounding = rows.epsilon if first else self._rounding
+            solution = model._from_sums(sums, None, **model._resolve(rows, keywords))
             if code(solution.status) == code(Status.ill_conditioned):
                 solution = super()._solve(model, *_equivalent_rows(moments, rounding))
             if code(solution.status) != code(Status.too_few_classes):
                 self._keep(report(solution, model._schema, rows))
-        self._moments, self._rounding = jax.tree.map(np.asarray, moments), rounding
+        self._moments, self._rounding, self._x64 = moments, rounding, True
         self.classes_ = classes
         return self
 
@@ -120,7 +123,7 @@ def _equivalent_rows(moments: Moments, rounding: float) -> tuple[np.ndarray, ...
     )
     center, scale = counts @ means / counts.sum(), np.sqrt(np.diag(total))
     inverse = np.divide(1, scale, out=np.zeros_like(scale), where=scale > 0)
-    basis = principal(total * inverse * inverse[:, None], rounding)[1]
+    basis = _principal(total * inverse * inverse[:, None], rounding)[1]
     to_basis, back = inverse[:, None] * basis, basis.T * scale
     # A pooled scatter may as well all lie in one class.
     scatters = dict(enumerate(within)) if within.ndim == 3 else {int(counts.argmax()): within}
@@ -128,9 +131,16 @@ def _equivalent_rows(moments: Moments, rounding: float) -> tuple[np.ndarray, ...
     for k in np.flatnonzero(counts).tolist():
         steps = np.zeros((1, len(back)))
         if k in scatters:
-            values, vectors = principal(to_basis.T @ scatters[k] @ to_basis, rounding)
+            values, vectors = _principal(to_basis.T @ scatters[k] @ to_basis, rounding)
             axes = (vectors * np.sqrt(values * (2 * len(values) + 1) / (2 * counts[k]))).T
             steps = np.concatenate([steps, axes, -axes])
         x = center + ((means[k] - center) @ to_basis + steps) @ back
         parts.append((x, np.full(len(x), k), np.full(len(x), counts[k] / len(x))))
     return tuple(map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _principal(products: np.ndarray, rounding: float) -> tuple[np.ndarray, np.ndarray]:
+    """The eigenvalues that stand clear of relative `rounding`, and their vectors as columns."""
+    values, vectors = np.linalg.eigh(products)
+    clear = values > _ROUNDINGS * rounding * values.max(initial=0)
+    return values[clear], vectors[:, clear]

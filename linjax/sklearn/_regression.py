@@ -1,0 +1,82 @@
+"""The estimator of a numeric response."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import RegressorMixin
+from sklearn.metrics import r2_score
+from sklearn.utils import Tags
+from sklearn.utils.validation import column_or_1d
+
+import linjax as lj
+
+from ._base import AbstractEstimator, LinearMixin
+from ._data import read_weights
+
+
+class GLM(LinearMixin, RegressorMixin, AbstractEstimator):
+    """`linjax.GLM` as a regressor. `l2` is the `alpha` of `PoissonRegressor`, and 0 by default.
+
+    Example:
+        ```python
+        from linjax.sklearn import GLM
+
+        counts, exposure = y, X[:, 3]
+        estimator = GLM(family="poisson").fit(X[:, :3], counts, offset=np.log(exposure))
+        expected = estimator.predict(X[:, :3], offset=np.log(exposure))
+        ```
+    """
+
+    _model, _options = lj.GLM, ("family", "use_bias")
+
+    def __init__(
+        self,
+        *,
+        family: Any = "gaussian",
+        l2: Any = 0.0,
+        l1: Any = 0.0,
+        use_bias: bool = True,
+        max_steps: int | None = None,
+        tol: float | None = None,
+    ) -> None:
+        self.family, self.l2, self.l1, self.use_bias = family, l2, l1, use_bias
+        self.max_steps, self.tol = max_steps, tol
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.positive_only = self.family != "gaussian"
+        return tags
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> Self:
+        """Minimise the model's loss: in float32 if that holds `X`'s dtype, else in float64.
+
+        Args:
+            X: An array, a data frame or a SciPy sparse matrix.
+            y: The responses.
+            sample_weight: How many times each row counts.
+            offset: A known term of each row's predictor, such as the logarithm of its exposure.
+        """
+        self._forget()
+        x = self._features(X, reset=True)
+        if y is None:
+            raise ValueError("A regressor requires y to be passed, but the target y is None.")
+        weight = read_weights(sample_weight, x.shape[0])
+        return self._fit(x.shape[1:], x, column_or_1d(y, warn=True), weight, offset=offset)
+
+    def predict(self, X: Any, offset: Any = None) -> np.ndarray:
+        """The mean response."""
+        return self._evaluate("predict", X, offset=offset if offset is None else np.asarray(offset))
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> float:
+        """The share of the variance of `y` that the predictions explain, R^2."""
+        return float(r2_score(y, self.predict(X, offset), sample_weight=sample_weight))
+
+    @property
+    def coef_(self) -> np.ndarray:
+        """A weight for each feature."""
+        return self._parameter("weight")[0]
+
+    @property
+    def intercept_(self) -> float:
+        """The bias."""
+        return self._parameter("bias")[0]
