@@ -149,7 +149,7 @@ def test_weights_count_cases():
 @pytest.mark.parametrize(
     ("act", "cause"),
     [
-        (lambda: ours.QuantificationIII().fit(SURVEY.assign(age=0.5)), "'age' holds 0.5"),
+        (lambda: ours.QuantificationIII().fit(SURVEY.assign(age=rng.random(300))), "'age' has 300"),
         (lambda: ours.QuantificationIII().fit(SURVEY[:1]), "same answers"),
         (lambda: ours.QuantificationIII().fit(SURVEY[:0]), "at least one row"),
         (lambda: ours.QuantificationIII().fit(SURVEY).transform(SURVEY.iloc[:, ::-1]), "'rooms'"),

@@ -21,6 +21,11 @@ ESTIMATORS = [
     estimators.BernoulliNaiveBayes(binarize=0.0),
     estimators.OneVsRest(estimators.LeastSquaresClassifier()),
     estimators.OneVsOne(estimators.LeastSquaresClassifier()),
+    estimators.GLM(),
+    estimators.GLM(family="poisson"),
+    estimators.CorrespondenceAnalysis(),
+    estimators.QuantificationII(),
+    estimators.QuantificationIII(),
 ]
 
 WEIGHTS_AS_REPEATS = [

@@ -14,7 +14,7 @@ from sklearn.base import (
     ClassNamePrefixFeaturesOutMixin,
     TransformerMixin,
 )
-from sklearn.utils import Tags
+from sklearn.utils import Tags, get_tags
 from sklearn.utils.metaestimators import available_if
 
 import linjax as lj
@@ -23,7 +23,7 @@ from .._backend import float_dtype, on_host, to_numpy
 from .._core.solution import warn_as
 from .._data.faults import refuse_bad_values
 from .._data.rows import Block
-from ._data import needs_float64, read_features, read_labels, row_weights
+from ._data import needs_float64, read_features, read_labels, row_weights, stored
 
 ClassWeight = dict[Any, float] | Literal["balanced"] | None
 
@@ -94,8 +94,13 @@ class AbstractEstimator(BaseEstimator):
             vars(self).pop(name, None)
 
     def _fit(self, sizes: tuple[Any, ...], x: Any, y: Any, weight: Any, **data: Any) -> Self:
-        with self._core():
-            self._keep(self._solve(self._unfitted(*sizes), x, y, weight, **data))
+        try:
+            with self._core():
+                self._keep(self._solve(self._unfitted(*sizes), x, y, weight, **data))
+        except ValueError as error:
+            if get_tags(self).input_tags.positive_only and (stored(x) < 0).any():
+                raise ValueError(f"Negative values in data. {error}") from None  # The usual words.
+            raise
         return self
 
     def _solve(self, model: Any, x: Any, y: Any, weight: Any, **data: Any) -> lj.Solution:

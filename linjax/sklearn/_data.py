@@ -30,17 +30,26 @@ def read_features(estimator: Any, X: Any, *, reset: bool) -> Any:
     return as_design(x)
 
 
+def stored(x: Any) -> np.ndarray:
+    """The entries that the features take room for."""
+    return x.entries if is_sparse(x) else x
+
+
 def needs_float64(dtype: np.dtype) -> bool:
     """Whether float32 can't hold every value of `dtype`."""
     return dtype.itemsize > (2 if dtype.kind in "iu" else 4)
 
 
+def read_target(y: Any) -> np.ndarray:
+    """`y` as one column."""
+    if y is None:
+        raise ValueError("This estimator requires y to be passed, but the target y is None.")
+    return y if type(y) is np.ndarray and y.ndim == 1 else column_or_1d(y, warn=True)
+
+
 def read_labels(y: Any) -> tuple[np.ndarray, np.ndarray]:
     """The sorted classes, and each row's position among them."""
-    if y is None:
-        raise ValueError("A classifier requires y to be passed, but the target y is None.")
-    labels = y if type(y) is np.ndarray and y.ndim == 1 else column_or_1d(y, warn=True)
-    classes, codes = distinct(labels)
+    classes, codes = distinct(read_target(y))
     if classes.dtype == object:
         try:
             order = np.argsort(classes)

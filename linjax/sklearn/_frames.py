@@ -11,6 +11,8 @@ from .._data.names import column_names, listed
 
 # Whole numbers below this size are counted and not sorted: a sort takes as long as a closed form.
 _COUNTABLE = 2**16
+# A few fractions may be doses or grades. More are a column of measurements, given by mistake.
+_MOST_FRACTIONS = 100
 
 
 def library_of(X: Any) -> str | None:
@@ -36,6 +38,11 @@ def read_columns(estimator: Any, X: Any, *, reset: bool) -> list[Any]:
 
 def check_columns(estimator: Any, X: Any, *, reset: bool) -> None:
     """Record or check the columns' number and names, as scikit-learn does, but naming them."""
+    unnamed = type(X) is np.ndarray and "feature_names_in_" not in vars(estimator)
+    if unnamed and (reset or X.shape[1] == estimator.n_features_in_):
+        # scikit-learn's first search for a frame's names takes longer than a small fit.
+        estimator.n_features_in_ = X.shape[1]
+        return
     try:
         validate_data(estimator, X, reset=reset, skip_check_array=True)
     except ValueError as error:
@@ -95,10 +102,10 @@ def find_categories(column: Any, name: str) -> tuple[list[Any], np.ndarray]:
     declared: Any = getattr(column.dtype, "categories", None)
     if hasattr(declared, "to_list"):
         categories = [value for value in declared.to_list() if value in given]
-    elif fractions := [v for v in given if isinstance(v, float) and not v.is_integer()]:
+    elif len(given) > _MOST_FRACTIONS and any(isinstance(v, float) and v % 1 for v in given):
         raise ValueError(
-            f"X's column {name!r} holds {fractions[0]}, which is a measurement and no category. "
-            "Cut it into bins, or give it a text or categorical dtype."
+            f"X's column {name!r} has {len(given):,} values, with fractions, so it is a "
+            "measurement. Cut it into bins, or give it a text or categorical dtype."
         )
     else:
         categories = sorted(given, key=lambda value: (_kind(value), value))

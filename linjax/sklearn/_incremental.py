@@ -8,12 +8,11 @@ from sklearn.utils.metaestimators import available_if
 from .._backend import to_numpy
 from .._core.running import report, run
 from .._core.solution import Solution, Status, code
-from .._data.design import is_sparse
 from .._data.rows import AbstractRows
 from .._fitting.moments import Moments
 from .._numerics.moments import Sums, class_sums, merge
 from ._base import AbstractClassifier
-from ._data import read_features, read_labels, row_weights
+from ._data import read_features, read_labels, row_weights, stored
 
 # How many roundings the eigenvalues of a scatter may be off by.
 _ROUNDINGS = 32
@@ -37,8 +36,7 @@ class AbstractClosedForm(AbstractClassifier):
         self._moments = None
 
     def _solve(self, model: Any, x: Any, codes: np.ndarray, weight: Any) -> Solution:
-        entries = (x.entries if is_sparse(x) else x).size
-        if model._scatter != "diagonal" and x.shape[1] ** 2 > entries:
+        if model._scatter != "diagonal" and x.shape[1] ** 2 > stored(x).size:
             return super()._solve(model, x, codes, weight)  # The moments would outgrow the data.
         rows, keywords = model._read(x, codes, weight, self._keywords())
         sums, solution = run(_sums_and_solution, rows, model, keywords)
@@ -90,8 +88,9 @@ class AbstractClosedForm(AbstractClassifier):
             return read_labels(classes)[0]
         if self._moments is None:
             raise ValueError(
-                "fit keeps no moments of data with more columns than rows, so partial_fit can't "
-                "add to it. Use partial_fit from the first batch on, or fit all the rows."
+                "fit keeps no moments where they would outgrow the data, as with more columns than "
+                "rows, so partial_fit can't add to it. Use partial_fit from the first batch on, or "
+                "fit all the rows."
             )
         if classes is not None and not np.array_equal(read_labels(classes)[0], self.classes_):
             raise ValueError(f"classes is {classes}, but it was {self.classes_} before.")

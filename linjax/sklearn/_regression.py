@@ -6,12 +6,11 @@ import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils import Tags
-from sklearn.utils.validation import column_or_1d
 
 import linjax as lj
 
 from ._base import AbstractEstimator, LinearMixin
-from ._data import read_weights
+from ._data import read_target, read_weights
 
 
 class GLM(LinearMixin, RegressorMixin, AbstractEstimator):
@@ -58,10 +57,8 @@ class GLM(LinearMixin, RegressorMixin, AbstractEstimator):
         """
         self._forget()
         x = self._features(X, reset=True)
-        if y is None:
-            raise ValueError("A regressor requires y to be passed, but the target y is None.")
         weight = read_weights(sample_weight, x.shape[0])
-        return self._fit(x.shape[1:], x, column_or_1d(y, warn=True), weight, offset=offset)
+        return self._fit(x.shape[1:], x, read_target(y), weight, offset=offset)
 
     def predict(self, X: Any, offset: Any = None) -> np.ndarray:
         """The mean response."""
