@@ -14,6 +14,9 @@ from .context import float_dtype, is_eager, is_host, on_host, tracing, varying
 P = ParamSpec("P")
 T = TypeVar("T")
 
+# To copy a larger argument into float64 can take as long as the call itself.
+_WIDENED_ENTRIES = 2**20
+
 
 @jax.tree_util.register_pytree_node_class
 class Boxed(Generic[T]):
@@ -51,14 +54,15 @@ def is_on_host(array: Any) -> bool:
     return len(devices) == 1 and next(iter(devices)).platform == "cpu"
 
 
-def to_numpy(tree: T, dtype: Any = np.float64) -> T:
-    """`tree` with NumPy arrays, and with `dtype` in place of float32 and float64."""
+def to_numpy(tree: T, dtype: Any = np.float64, most: float = np.inf) -> T:
+    """`tree` with NumPy arrays, whose floats have `dtype` if they have at `most` so many entries."""
 
     def converted(leaf: Any) -> Any:
         if not eqx.is_array(leaf) or not isinstance(leaf.dtype, np.dtype):  # Or it is a key.
             return leaf
         array = np.asarray(leaf)
-        return array.astype(dtype, copy=False) if array.dtype.char in "fd" else array
+        changes = array.dtype.char in "fd" and array.size <= most
+        return array.astype(dtype, copy=False) if changes else array
 
     return jax.tree.map(converted, tree)
 
@@ -78,9 +82,9 @@ def as_result(tree: T) -> T:
 
 
 def call_on_host(function: Callable[..., T], *args: Any) -> T:
-    """`function(*args)` on NumPy, with its arguments in float64."""
+    """`function(*args)` on NumPy, with all but its largest arguments in float64."""
     with on_host():
-        result = function(*to_numpy(args))
+        result = function(*to_numpy(args, most=_WIDENED_ENTRIES))
     return as_result(result)
 
 

@@ -20,7 +20,8 @@ def add_at(shape: tuple[int, ...], index: tuple[Any, ...], values: Any) -> Any:
     """A table of zeros with each of `values` added at its place: one array of `index` an axis."""
     if not is_host():
         return jnp.zeros(shape, values.dtype).at[index].add(values, mode="promise_in_bounds")
-    places, values = np.broadcast_arrays(np.ravel_multi_index(index, shape), values)
+    places = sum(place * np.intp(math.prod(shape[i + 1 :])) for i, place in enumerate(index))
+    places, values = np.broadcast_arrays(places, values)
     return np.bincount(places.ravel(), values.ravel(), math.prod(shape)).reshape(shape)
 
 

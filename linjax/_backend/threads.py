@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 import scipy.linalg  # noqa: F401  SciPy has its own BLAS, which must be loaded to be found.
 import threadpoolctl
 
@@ -15,6 +16,10 @@ T = TypeVar("T")
 
 # More threads than this would mostly wait for the interpreter's lock, or for memory.
 WORKERS = min(os.cpu_count() or 1, 8)
+
+# glibc hands freed memory back to the system, to be faulted in again for the next block, until it
+# has once freed a larger array. That made a pass three times as slow. This one is never touched.
+np.empty(31 * 2**20, np.uint8)
 
 _BLAS = threadpoolctl.ThreadpoolController().select(user_api="blas")
 _BLAS_IS_LIMITED = threading.Lock()

@@ -151,7 +151,7 @@ class AbstractClassifier(AbstractModel):
         return self._scores(x)
 
     def _predictor(self) -> Any:
-        """The model's `_schema`, `_scores` and `_contrasts`, after any work that needs no rows."""
+        """The model's `_scores` and `_contrasts`, after any work that needs no rows."""
         return self
 
     def __call__(
@@ -244,6 +244,18 @@ class AbstractLinearClassifier(AbstractClassifier):
 def _difference(model: AbstractLinearClassifier, i: int, j: int) -> tuple[Array, Array]:
     weight, bias = class_scores(model.weight), class_scores(model.bias)
     return weight[i] - weight[j], bias[i] - bias[j]
+
+
+class LinearPredictor(NamedTuple):
+    """The weight and bias of a model that derives them, found once for all the blocks."""
+
+    weight: Float[Array, "outputs features"]
+    bias: Float[Array, " outputs"]
+
+    def _scores(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
+        return linear_scores(self.weight, self.bias, x)
+
+    _contrasts = _scores
 
 
 def linear_scores(

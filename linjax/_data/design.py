@@ -15,6 +15,8 @@ Design = Any
 
 # XLA has no kernel for half of a symmetric product. From this width, panels repay their copies.
 _PANEL_WIDTH = 256
+# Terms that add up to no more than this round no worse than a score does.
+_SMALL_SCORE = 8
 # Times this, the sum of a row's finite entries can't overflow.
 _HEADROOM = 2.0**-32
 
@@ -74,6 +76,13 @@ def project(weight: Float[Array, "outputs features"], x: Design) -> Float[Array,
     if len(weight) == 1:  # XLA would transpose `x` for a single output.
         return (x @ weight[0])[None]
     return (x @ weight.T).T if x.shape[0] == 1 else weight @ x.T  # One row is likely under `vmap`.
+
+
+def project_centred(weight: Array, x: Design, center: Float[Array, " features"]) -> Array:
+    """`weight @ (x - center).T`. The centring is left implicit where that loses no digits."""
+    if is_sparse(x) or known((xp.abs(weight) @ xp.abs(center)).max(initial=0) <= _SMALL_SCORE):
+        return project(weight, x) - (weight @ center).astype(x.dtype)[:, None]
+    return project(weight, x - center.astype(x.dtype))
 
 
 def combine(coefficients: Float[Array, "sums rows"], x: Design) -> Float[Array, "sums features"]:

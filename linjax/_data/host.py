@@ -104,10 +104,19 @@ class HostRows(AbstractRows):
 
     # Blocks
 
+    def _floats(self, values: np.ndarray) -> np.ndarray:
+        """Features in the blocks' dtype. One that `float_dtype` can't hold is infinite, as in JAX."""
+        floats, largest = np.asarray(values, self.dtype), np.finfo(float_dtype()).max
+        if values.dtype.kind != "f" or values.itemsize <= largest.itemsize or values.ndim > 2:
+            return floats
+        if np.abs(floats @ np.ones(floats.shape[-1])).max(initial=0) <= largest:
+            return floats
+        return np.where(np.abs(floats) > largest, np.inf, floats)
+
     def _block(self, batch: Block, rows: slice) -> Block:
         """Some rows of a batch, converted to floats and passed through the stages."""
         x, y, weight, offset = _each_field(lambda array: array[rows], batch)
-        x = entrywise(lambda entries: np.asarray(entries, self.dtype), x)
+        x = entrywise(self._floats, x)
         if self.densify:
             x = dense(x)
         elif not is_sparse(x) and x.itemsize not in x.strides:  # BLAS needs one contiguous axis.

@@ -35,8 +35,7 @@ class AbstractDomain(abc.ABC):
         return x if self == REALS else entrywise(self._marked, x)
 
     def _marked(self, values: Any) -> Any:
-        allowed = self.contains(values)
-        return values if known(allowed.all()) else xp.where(allowed, values, xp.nan)
+        return xp.where(self.contains(values), values, xp.nan)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +48,10 @@ class Interval(AbstractDomain):
     def contains(self, values: Any) -> Any:
         above = values >= self.low if self.low > -np.inf else values > -np.inf
         return above & (values <= self.high if self.high < np.inf else values < np.inf)
+
+    def _marked(self, values: Any) -> Any:
+        ends = xp.stack([values.min(initial=self.low), values.max(initial=self.low)])
+        return values if known(self.contains(ends).all()) else super()._marked(values)
 
     @property
     def rule(self) -> str:

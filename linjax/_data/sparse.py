@@ -43,6 +43,10 @@ class AbstractSparse(abc.ABC):
         """For each entry, its column's value."""
 
     @abc.abstractmethod
+    def cells(self, groups: Any) -> tuple[Any, Any]:
+        """For each entry, its row's group and its column."""
+
+    @abc.abstractmethod
     def matmul(self, right: Any) -> Any:
         """`x @ right`, for a dense matrix."""
 
@@ -104,6 +108,9 @@ class HostSparse(AbstractSparse):
     def by_column(self, values: np.ndarray) -> np.ndarray:
         return values[self.matrix.indices]
 
+    def cells(self, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.by_row(groups), self.matrix.indices
+
     def matmul(self, right: np.ndarray) -> np.ndarray:
         return self.matrix @ right
 
@@ -162,6 +169,9 @@ class TracedSparse(AbstractSparse):
 
     def by_column(self, values: jax.Array) -> jax.Array:
         return jnp.asarray(values)[self.column]
+
+    def cells(self, groups: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return self.by_row(groups), self.column
 
     def matmul(self, right: jax.Array) -> jax.Array:
         terms = self.entries[:, None] * self.by_column(right)

@@ -28,7 +28,7 @@ from .._core.model import (
 )
 from .._core.running import per_row, report, run
 from .._core.solution import Solution, conclude, sums_status, whitening_status
-from .._data.design import project
+from .._data.design import project_centred
 from .._data.rows import AbstractRows
 from .._data.schema import Classes, Schema
 from .._numerics import discriminant
@@ -111,12 +111,12 @@ class FisherDiscriminant(AbstractLinearClassifier, AbstractPriorClassifier, Abst
 
     @property
     def _schema(self) -> Schema:
-        return Schema(self.components.shape[-1], Classes(self.num_classes))
+        return Schema(self.components.shape[-1], Classes(self.num_classes), sparse=True)
 
     # Scores
 
     def _transform(self, x: Float[Array, "rows features"]) -> Float[Array, "rows components"]:
-        return project(self.components, x - self.center).T
+        return project_centred(self.components, x, self.center).T
 
     def transform(
         self, X: Float[ArrayLike, "*batch features"]
@@ -183,6 +183,7 @@ class FisherDiscriminant(AbstractLinearClassifier, AbstractPriorClassifier, Abst
     # The exact solution
 
     def _solve(self, rows: AbstractRows, options: Options, **keywords: Any) -> Solution[Self]:
+        rows = rows.densified()
         if rows.is_wide and self.num_classes < rows.width:
             span = discriminant.wide_span(rows, self.num_classes, **keywords)
             return self._within_span(rows, span, **keywords)

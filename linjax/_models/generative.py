@@ -17,17 +17,25 @@ from . import linear
 from .priors import AbstractPriorClassifier
 
 
-class AbstractGenerativeClassifier(AbstractPriorClassifier, AbstractClosedForm):
-    """A density `p(x | k)` and a prior for each class. The scores are `log p(x | k) + log P(k)`."""
-
-    @abc.abstractmethod
-    def _draw(self, key: PRNGKeyArray, y: Int[Array, " rows"]) -> Float[Array, "rows features"]:
-        """A row from the density of each class in `y`."""
+class AbstractBayesClassifier(AbstractPriorClassifier, AbstractClosedForm):
+    """A likelihood `p(x | k)` and a prior for each class."""
 
     @property
     def num_classes(self) -> int:
         """The number of classes."""
         return self.log_priors.shape[-1]
+
+    def _label_loss(self, shares: Float[Array, " classes"]) -> Float[Array, ""]:
+        """The mean of `-log P(y)`, for labels in the given shares."""
+        return -(shares * log_softmax(self.log_priors)).sum()
+
+
+class AbstractGenerativeClassifier(AbstractBayesClassifier):
+    """A density `p(x | k)` and a prior for each class. The scores are `log p(x | k) + log P(k)`."""
+
+    @abc.abstractmethod
+    def _draw(self, key: PRNGKeyArray, y: Int[Array, " rows"]) -> Float[Array, "rows features"]:
+        """A row from the density of each class in `y`."""
 
     def sample(
         self, key: PRNGKeyArray, num_samples: int
@@ -40,10 +48,6 @@ class AbstractGenerativeClassifier(AbstractPriorClassifier, AbstractClosedForm):
         label_key, row_key = jax.random.split(key)
         y = jax.random.choice(label_key, self.num_classes, (size,), p=self.priors)
         return self._draw(row_key, y), y
-
-    def _label_loss(self, shares: Float[Array, " classes"]) -> Float[Array, ""]:
-        """The mean of `-log P(y)`, for labels in the given shares."""
-        return -(shares * log_softmax(self.log_priors)).sum()
 
 
 def initial(

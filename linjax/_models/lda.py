@@ -14,11 +14,10 @@ from .._backend import (
     xp,
 )
 from .._core.keywords import AUTO
-from .._core.model import AbstractLinearClassifier, Options, linear_scores
+from .._core.model import AbstractLinearClassifier, Options, class_scores
 from .._core.solution import Solution
-from .._data.design import project
+from .._data.design import project_centred
 from .._data.rows import AbstractRows
-from .._data.schema import Classes, Schema
 from .._numerics.covariance import Blend, standard_units
 from .._numerics.discriminant import within_blend
 from .._numerics.gaussian import Precision
@@ -50,17 +49,14 @@ class _Discriminants(NamedTuple):
     """Whitened axes that span the class means, where distances in them gain accuracy."""
     centroids: Float[Array, "classes axes"] | None = None
 
-    @property
-    def _schema(self) -> Schema:
-        return Schema(len(self.center), Classes(len(self.weights)))
-
     def _scores(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
-        return linear_scores(outputs(self.weights), outputs(self.at_center), x - self.center)
+        scores = project_centred(outputs(self.weights), x, self.center)
+        return class_scores(scores + outputs(self.at_center)[:, None]).T
 
     def _contrasts(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
         if self.axes is None or self.centroids is None:
             return self._scores(x)
-        distances = nearness(project(self.axes, x - self.center).T, self.centroids)
+        distances = nearness(project_centred(self.axes, x, self.center).T, self.centroids)
         return attach(distances + self.log_priors, lambda: self._scores(x))
 
 

@@ -12,27 +12,32 @@ from .._backend import (
     as_result,
     dispatched,
     epsilon,
+    known,
     scan,
     special,
     stop_gradient,
     xp,
 )
-from .._core.model import AbstractLinearClassifier, Options, replace
+from .._core.model import AbstractLinearClassifier, Options, linear_scores, replace
 from .._core.solution import Solution, conclude, data_status, sums_status, whitening_status
+from .._data.design import entrywise, is_sparse, project
 from .._data.rows import AbstractRows, Block, total_weight
 from .._data.schema import UNIT_INTERVAL, Classes, Schema
 from .._numerics import gaussian
+from .._numerics.classes import class_counts, class_totals
 from .._numerics.covariance import standard_units, variance_floor
 from .._numerics.guarded import log_sigmoid, log_softmax, positive_or_one
 from .._numerics.moments import Scatter, Sums, class_sums
 from .._numerics.rank import unresolved_constants
-from . import generative, linear
+from . import generative
 from .generative import AbstractGenerativeClassifier
 from .linear import outputs
 from .priors import log_priors
 
 # The logarithm of a count of 0. It is finite, so that a row that no class allows still has scores.
 _LOG_NEVER = math.log(1e-30)
+# Expanding a square loses a digit at most if the mean is within this many standard deviations.
+_NEAR_CLASSES = 3
 
 
 class GaussianNaiveBayes(AbstractGenerativeClassifier):
@@ -76,7 +81,7 @@ class GaussianNaiveBayes(AbstractGenerativeClassifier):
 
     @property
     def _schema(self) -> Schema:
-        return Schema(self.means.shape[-1], Classes(self.num_classes))
+        return Schema(self.means.shape[-1], Classes(self.num_classes), sparse=True)
 
     @property
     def _scales(self) -> Float[Array, "classes features"]:
@@ -94,11 +99,28 @@ class GaussianNaiveBayes(AbstractGenerativeClassifier):
 
     def _scores(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
         def distance(_: None, gaussian_class: tuple[Array, Array]) -> tuple[None, Array]:
-            mean, scales = gaussian_class
-            return None, gaussian.excess((x - mean) * scales, 1)
+            return None, _excess_distance(x, *gaussian_class)
 
-        peaks = self.log_priors + gaussian.relative_log_normaliser(self._scales)
-        return peaks - scan(distance, None, (self.means, self._scales * ~self.constant))[1].T / 2
+        distances = scan(distance, None, (self.means, self._scales * ~self.constant))[1]
+        return self._peaks - distances.T / 2
+
+    @property
+    def _peaks(self) -> Float[Array, " classes"]:
+        return self.log_priors + gaussian.relative_log_normaliser(self._scales)
+
+    def _contrasts(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
+        scales, center = self._scales * ~self.constant, self.means.mean(0)
+        unit = positive_or_one(scales.max(0))
+        means = (self.means - center) * unit
+        if is_sparse(x) or not known(xp.abs(means).max() <= _NEAR_CLASSES):
+            return self._scores(x)
+        # Two products serve every class, with the squares expanded and their common part left out.
+        z, precisions = x - center, (scales / unit) ** 2
+        z *= unit
+        scores = project(precisions * means, z)
+        z *= z
+        scores -= project((precisions - precisions.mean(0)) / 2, z)
+        return scores.T + (self._peaks - (precisions * means * means).sum(1) / 2)
 
     def _draw(self, key: PRNGKeyArray, y: Int[Array, " rows"]) -> Float[Array, "rows features"]:
         noise = jax.random.normal(key, (len(y), self.means.shape[1]), self.means.dtype)
@@ -136,6 +158,23 @@ class GaussianNaiveBayes(AbstractGenerativeClassifier):
         )
 
 
+def _excess_distance(x: Any, mean: Array, scales: Array) -> Float[Array, " rows"]:
+    """Each row's `|(x - mean) scales|^2`, less the number of features."""
+    if not is_sparse(x):
+        z = x - mean
+        z *= scales
+        return gaussian.excess(z, 1)
+    # The zeros' terms are all of them less the stored entries'. A tiny variance makes a term huge,
+    # so each is split into a multiple of the total's last digit, which cancels exactly, and the rest.
+    terms = (mean * scales) ** 2
+    total = stop_gradient(terms.sum())
+    coarse = (stop_gradient(terms) + total) - total
+    parts = xp.stack([coarse, terms - coarse])
+    zeros = parts.sum(1, keepdims=True) - project(parts, entrywise(lambda a: 1 + 0 * a, x))
+    stored = x.with_entries(((x.entries - x.by_column(mean)) * x.by_column(scales)) ** 2)
+    return zeros.sum(0) + project(xp.ones((1, len(mean))), stored)[0] - len(mean)
+
+
 def _variances(sums: Sums, scale: Array, l2: Any) -> Float[Array, "classes features"]:
     """In units of `scale`, and no less than the floor. A class with no rows takes the total's."""
     inverse = 1 / scale
@@ -151,6 +190,26 @@ class _Tallies(NamedTuple):
     counts: Float[Array, " classes"]
     on: Float[Array, "classes features"]
     off: Float[Array, "classes features"]
+
+
+class _BernoulliScores(NamedTuple):
+    """What Bernoulli naive Bayes predicts with."""
+
+    logits: Float[Array, "classes features"]
+    log_off: Float[Array, "classes features"]
+    log_priors: Float[Array, " classes"]
+
+    def _scores(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
+        bias = outputs(self.log_off).sum(1) + outputs(self.log_priors)
+        return linear_scores(outputs(self.logits), bias, x)
+
+    def _contrasts(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
+        if is_sparse(x):
+            return self._scores(x)
+        # Measured from the likeliest class, the terms are small and none cancels another.
+        logs = xp.stack([log_sigmoid(self.logits), self.log_off])
+        on, off = logs - stop_gradient(logs.max(1, keepdims=True))
+        return (project(on, x) + project(off, 1 - x)).T + self.log_priors
 
 
 class BernoulliNaiveBayes(AbstractLinearClassifier, AbstractGenerativeClassifier):
@@ -189,7 +248,7 @@ class BernoulliNaiveBayes(AbstractLinearClassifier, AbstractGenerativeClassifier
 
     @property
     def _schema(self) -> Schema:
-        return Schema(self.logits.shape[-1], Classes(self.num_classes), UNIT_INTERVAL)
+        return Schema(self.logits.shape[-1], Classes(self.num_classes), UNIT_INTERVAL, sparse=True)
 
     @property
     @dispatched
@@ -210,11 +269,10 @@ class BernoulliNaiveBayes(AbstractLinearClassifier, AbstractGenerativeClassifier
         all_off = outputs(log_sigmoid(-self.logits)).sum(1)
         return all_off + outputs(log_softmax(self.log_priors))
 
-    def _contrasts(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
-        # Measured from the likeliest class, the terms are small and none cancels another.
-        logs = log_sigmoid(xp.stack([self.logits, -self.logits]))
-        on, off = logs - stop_gradient(logs.max(1, keepdims=True))
-        return (on @ x.T + off @ (1 - x).T).T + self.log_priors
+    def _predictor(self) -> "_BernoulliScores":
+        return _BernoulliScores(
+            self.logits, log_sigmoid(-self.logits), log_softmax(self.log_priors)
+        )
 
     def _draw(self, key: PRNGKeyArray, y: Int[Array, " rows"]) -> Float[Array, "rows features"]:
         return jax.random.bernoulli(key, self.means[y]).astype(self.logits.dtype)
@@ -224,10 +282,8 @@ class BernoulliNaiveBayes(AbstractLinearClassifier, AbstractGenerativeClassifier
         return keywords | {"total": total_weight(rows)}
 
     def _loss(self, rows: AbstractRows, *, smoothing: Any, total: Any) -> Float[Array, ""]:
-        return self._likelihood(rows.sum(_tally, self), smoothing, total)
-
-    def _likelihood(self, tallies: _Tallies, smoothing: Any, total: Any) -> Float[Array, ""]:
-        shares, on, off = (part / tallies.counts.sum() for part in tallies)
+        tallies, total = rows.sum(_tally, self.num_classes), positive_or_one(total)
+        shares, on, off = (part / positive_or_one(tallies.counts.sum()) for part in tallies)
         ones = (on + smoothing / total) * log_sigmoid(self.logits)
         zeros = (off + smoothing / total) * log_sigmoid(-self.logits)
         return self._label_loss(shares) - (ones + zeros).sum()
@@ -235,7 +291,7 @@ class BernoulliNaiveBayes(AbstractLinearClassifier, AbstractGenerativeClassifier
     def _solve(
         self, rows: AbstractRows, options: Options, *, smoothing: Any, total: Any
     ) -> Solution[Self]:
-        return self._estimate(rows.sum(_tally, self), smoothing)
+        return self._estimate(rows.sum(_tally, self.num_classes), smoothing)
 
     def _from_sums(
         self, sums: Sums, rows: AbstractRows | None, *, smoothing: Any, total: Any = None
@@ -244,21 +300,29 @@ class BernoulliNaiveBayes(AbstractLinearClassifier, AbstractGenerativeClassifier
 
     def _estimate(self, tallies: _Tallies, smoothing: Any) -> Solution[Self]:
         counts, on, off = tallies
-        size = positive_or_one(counts[:, None] + 2 * smoothing)
-        logits = _log((on + smoothing) / size) - _log((off + smoothing) / size)
-        model = replace(self, log_priors=log_priors(counts), logits=logits)
-        loss = model._likelihood(tallies, smoothing, counts.sum())
-        return conclude(model, loss, data_status(counts, xp.isfinite(on).all()))
+        ones, zeros, size = on + smoothing, off + smoothing, counts[:, None] + 2 * smoothing
+        log_on, log_off = log_share(ones, size), log_share(zeros, size)
+        model = replace(self, log_priors=log_priors(counts), logits=log_on - log_off)
+        likelihood = (xp.vdot(ones, log_on) + xp.vdot(zeros, log_off)) / counts.sum()
+        loss = model._label_loss(counts / counts.sum()) - likelihood
+        return conclude(model, loss, data_status(counts, xp.isfinite(on.sum())))
 
 
-def _log(shares: Array) -> Array:
+def log_share(parts: Array, whole: Array) -> Array:
+    """`log(parts / whole)`, finite for a part of 0."""
+    shares = parts / positive_or_one(whole)
+    if known(shares.min() > 0):
+        return xp.log(shares)
     return xp.where(shares == 0, _LOG_NEVER, xp.log(positive_or_one(shares)))
 
 
-def _tally(block: Block, model: BernoulliNaiveBayes) -> _Tallies:
-    """Both tallies are sums of positive terms, so a rare value keeps its digits."""
-    member = linear.indicators(block, model.num_classes) * block.weight
-    return _Tallies(member.sum(1), member @ block.x, member @ (1 - block.x))
+def _tally(block: Block, classes: int) -> _Tallies:
+    """In dense rows both tallies are sums of positive terms, so a rare value keeps its digits."""
+    x, y, weight, _ = block
+    counts, on = class_counts(y, weight, classes), class_totals(x, y, weight, classes)
+    if is_sparse(x):
+        return _Tallies(counts, on, xp.maximum(counts[:, None] - on, 0))
+    return _Tallies(counts, on, class_totals(1 - x, y, weight, classes))
 
 
 def _tally_sums(sums: Sums) -> _Tallies:

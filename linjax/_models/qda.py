@@ -17,7 +17,6 @@ from .._core.solution import Solution
 from .._data.design import project
 from .._data.limits import require_room
 from .._data.rows import AbstractRows
-from .._data.schema import Classes, Schema
 from .._numerics import gaussian
 from .._numerics.cholesky import diagonal_matrix
 from .._numerics.covariance import Blend, variance_floor
@@ -39,10 +38,6 @@ class _Quadratics(NamedTuple):
     means: Float[Array, "classes features"]
     factors: Float[Array, "classes features features"]
     peaks: Float[Array, " classes"]
-
-    @property
-    def _schema(self) -> Schema:
-        return Schema(self.means.shape[1], Classes(len(self.peaks)))
 
     def _scores(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
         kept = self.support.kept(x)

@@ -14,7 +14,8 @@ _UNRELIABLE = 0.1
 
 def diagonal(matrix: Square) -> Float[Array, "*groups size"]:
     """The diagonal of each matrix."""
-    return xp.diagonal(matrix, 0, -2, -1)
+    size = matrix.shape[-1]  # XLA fuses a slice with its use, where `xp.diagonal` is a kernel.
+    return matrix.reshape(*matrix.shape[:-2], size * size)[..., :: size + 1]
 
 
 def diagonal_matrix(values: Float[Array, "*groups size"]) -> Square:

@@ -20,9 +20,10 @@ from .._backend import (
 from .._data.design import project, zeroed
 from .._data.rows import Block
 from .cholesky import diagonal, inverse_lower
+from .classes import own
 from .covariance import Blend, variance_floor
 from .guarded import positive_or_one, root
-from .moments import Sums, own
+from .moments import Sums
 from .whitening import Whitening
 
 Vectors = Float[Array, "*count features"]
@@ -189,7 +190,9 @@ class Precision(eqx.Module):
 
 def excess(z: Array, axis: int) -> Array:
     """`|z|^2` less its expected value. The partial sums stay small, and so does their rounding."""
-    return (z * z - 1).sum(axis)
+    terms = z * z
+    terms -= 1
+    return terms.sum(axis)
 
 
 def scatter_traces(

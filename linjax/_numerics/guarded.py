@@ -29,4 +29,5 @@ def softmax(scores: Any, axis: int = -1) -> Any:
 
 def log_sigmoid(x: Any) -> Any:
     """`-log(1 + exp(-x))`, which can't overflow."""
-    return -xp.logaddexp(0, -x)
+    negative = xp.where(x < 0, x, 0)  # NumPy's `logaddexp` is not vectorised.
+    return negative - xp.log1p(xp.exp(xp.where(x < 0, x, -x)))

@@ -7,34 +7,33 @@ Chan's formula. So sorted classes, large offsets and extreme units all keep thei
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from .._backend import (
     add_at,
-    grouped_sum,
-    is_host,
     known,
     rounded,
     segment_max,
-    segment_sum,
     stop_gradient,
     xp,
 )
-from .._data.design import Design, combine, gram, is_sparse, project, scale_rows
+from .._data.design import combine, gram
 from .._data.limits import require_room
 from .._data.rows import AbstractRows, Block
+from .cholesky import diagonal
+from .classes import centred_on, class_counts, class_grams, class_totals, labels, own
 from .guarded import positive_or_one
 
 Scatter = Literal["pooled", "per_class", "diagonal"]
 
-# Past this many classes, adding each row to its class beats a product with class indicators.
-_MANY_CLASSES = 64
-# Up to this many classes, a product with indicators looks up a table more quickly than XLA gathers.
-_FEW_CLASSES = 16
 # How many roundings the mean of a block's rows may be off by.
 _SUM_ROUNDINGS = 1024
 # A column of this size, or of its inverse, has sums of squares that are far from overflow.
 _MODERATE = 2.0**30
+# A mean within this many standard deviations of 0 costs sums of squares less than a digit.
+_NEAR_ZERO = 2
+# Among many rows, so few give a rough standard deviation for far less than centring costs.
+_FEW_ROWS, _MANY_ROWS = 32, 1024
 
 
 class Targets(NamedTuple):
@@ -92,7 +91,7 @@ class Sums(NamedTuple):
 
     def spread(self) -> Float[Array, " features"]:
         """Each feature's pooled standard deviation within classes, without derivatives."""
-        squares = self.scatter if self.scatter.ndim == 2 else xp.diagonal(self.scatter, 0, 1, 2)
+        squares = self.scatter if self.scatter.ndim == 2 else diagonal(self.scatter)
         spread = positive_or_one(self.unit) * xp.sqrt(squares.sum(0) / self.total_weight)
         return stop_gradient(spread)
 
@@ -131,80 +130,74 @@ def power_of_two(x: Array) -> Array:
     return (stop_gradient(x).view(f"int{8 * x.itemsize}") >> mantissa << mantissa).view(x.dtype)
 
 
-def labels(block: Block, num_classes: int) -> Int[Array, " rows"]:
-    """The block's labels, which for one class are all 0."""
-    return block.y if num_classes > 1 else xp.zeros(block.x.shape[0], int)
-
-
-def own(table: Float[Array, "classes ..."], y: Int[Array, " rows"]) -> Array:
-    """Each row's entry of a table of classes."""
-    if len(table) == 1:
-        return xp.broadcast_to(table, (len(y), *table.shape[1:]))
-    if len(table) <= _FEW_CLASSES and not is_host():
-        return (y[:, None] == xp.arange(len(table))).astype(table.dtype) @ table
-    return xp.take(table, y, 0, mode="clip")
-
-
-def class_totals(x: Design, y: Int[Array, " rows"], weight: Array, classes: int) -> Array:
-    """The weighted sum of each class's rows."""
-    if is_sparse(x):
-        return add_at(
-            (classes, x.shape[1]), (x.by_row(y), _column_of(x)), scale_rows(x, weight).entries
-        )
-    if classes > _MANY_CLASSES:
-        return segment_sum(scale_rows(x, weight), y, classes)
-    return combine((y == xp.arange(classes)[:, None]) * weight, x)
-
-
-def _column_of(x: Design) -> Int[Array, " entries"]:
-    return x.by_column(xp.arange(x.shape[1]))
-
-
-def class_counts(y: Int[Array, " rows"], weight: Array, classes: int) -> Float[Array, " classes"]:
-    """Each class's total weight."""
-    if is_host() or classes > _MANY_CLASSES:
-        return segment_sum(weight, y, classes)
-    return ((y == xp.arange(classes)[:, None]) * weight).sum(1)  # Unlike a scatter, a tree of sums.
-
-
 def _block_sums(block: Block, classes: int, scatter: Scatter, targets: Any = None) -> Sums:
     x, y, weight = block.x, labels(block, classes), block.weight
     counts = class_counts(y, weight, classes)
-    divisor = positive_or_one(counts)[:, None]
-    anchor = _anchors(*stop_gradient((x, y, weight, counts)))
-    z = x - own(anchor, y)
+    shares = (weight / own(positive_or_one(counts), y)).astype(x.dtype)
+    means = class_totals(x, y, shares, classes)
+
+    def about(anchor: Array, z: Array, shift: Array, unit: Array) -> Sums:
+        """The sums, from rows `z` that are less `anchor`, in `unit`s, with class means `shift`."""
+        squares = _scatter(z, y, weight, counts, shift, scatter)
+        sums = Sums(counts, anchor, shift * positive_or_one(unit), unit, squares)
+        return (
+            sums if targets is None else sums._replace(targets=_targets(targets, z, weight, sums))
+        )
+
+    # Columns of moderate size whose means are near 0 need no centred copy. A few rows suggest that.
+    few = slice(None, None, len(x) // _FEW_ROWS + 1)
+    if known(len(x) >= _MANY_ROWS) and _need_no_centring(
+        means, ((x[few] - means[y[few]]) ** 2).mean(0)
+    ):
+        sums = about(0 * means, x, xp.asarray(means, float), xp.ones(x.shape[1]))
+        squares = sums.scatter if scatter == "diagonal" else diagonal(sums.scatter)
+        sizes = counts.sum() if scatter == "pooled" else positive_or_one(counts)[:, None]
+        if _need_no_centring(means / 2, squares / sizes):
+            return sums._replace(unit=1.0 * squares.any(0))
+
+    anchor = _anchors(*stop_gradient((x, y, weight, means)))
+    z = centred_on(anchor, x, y)
     unit = _units(stop_gradient(z), anchor)
     if not known(((unit == 0) | (unit == 1)).all()):
-        z = z * (1 / positive_or_one(unit))
-    shift = class_totals(z, y, weight, classes) / divisor
-    if scatter == "diagonal":
-        squares = class_totals(z * z, y, weight, classes) - counts[:, None] * shift * shift
-        squares = xp.where(squares < 0, 0, squares)
-    elif scatter == "pooled":
-        squares = (gram(z, weight) - gram(shift, counts))[None]
-    else:
-        squares = class_grams(z, y, weight, classes)
-        squares = squares - counts[:, None, None] * shift[:, :, None] * shift[:, None, :]
-    sums = Sums(counts, anchor, shift * positive_or_one(unit), unit, squares)
-    if targets is None:
-        return sums
-    mean = (targets * weight).sum(1, keepdims=True) / divisor
-    centred = targets - mean.astype(x.dtype)
+        z *= 1 / positive_or_one(unit)
+    return about(anchor, z, class_totals(z, y, shares, classes), unit)
+
+
+def _need_no_centring(means: Array, variances: Array) -> bool:
+    moderate = (variances < _MODERATE**2) & (variances > _MODERATE**-2)
+    near = xp.abs(means) <= _NEAR_ZERO * xp.sqrt(variances)
+    return known((near & (moderate | (variances == 0))).all())
+
+
+def _scatter(
+    z: Array, y: Array, weight: Array, counts: Array, means: Array, kind: Scatter
+) -> Array:
+    """The scatter of rows about their class means, which are small."""
+    if kind == "pooled":
+        return (gram(z, weight) - gram(xp.asarray(means, float), counts))[None]
+    totals = counts[:, None] * means
+    if kind == "per_class":
+        return class_grams(z, y, weight, len(counts)) - totals[:, :, None] * means[:, None, :]
+    squares = class_totals(z * z, y, weight, len(counts)) - totals * means
+    return xp.where(squares < 0, 0, squares)
+
+
+def _targets(targets: Float[Array, "targets rows"], z: Array, weight: Array, sums: Sums) -> Targets:
+    mean = (targets * weight).sum(1) / positive_or_one(sums.counts)
+    centred = targets - mean.astype(z.dtype)[:, None]
     weighted = centred * weight
-    products = (combine(weighted, z) - weighted.sum(1)[:, None] * shift) * positive_or_one(unit)
-    return sums._replace(targets=Targets(mean[:, 0], (weighted * centred).sum(1), products))
+    products = combine(weighted, z) * positive_or_one(sums.unit)
+    products = products - weighted.sum(1)[:, None] * sums.residual
+    return Targets(mean, (weighted * centred).sum(1), products)
 
 
-def _anchors(x: Array, y: Array, weight: Array, counts: Array) -> Float[Array, "classes features"]:
+def _anchors(x: Array, y: Array, weight: Array, means: Array) -> Float[Array, "classes features"]:
     """The class means, up to rounding; and exactly, in a column that is constant in the class.
 
     Where a mean is within its own rounding error of one of the class's rows, the row stands in.
     """
-    classes = len(counts)
-    shares = (weight / own(positive_or_one(counts), y)).astype(x.dtype)
-    means = class_totals(x, y, shares, classes)
     position = xp.where(weight > 0, xp.arange(len(x)), 0).astype(x.dtype)
-    row = x[xp.maximum(segment_max(position, y, classes), 0).astype(int)]
+    row = x[xp.maximum(segment_max(position, y, len(means)), 0).astype(int)]
     rounding = _SUM_ROUNDINGS * xp.finfo(x.dtype).eps * xp.abs(means)
     return xp.where(xp.abs(row - means) <= rounding, row, means)
 
@@ -214,7 +207,7 @@ def _units(z: Array, anchor: Array) -> Float[Array, " features"]:
 
     An irregular combination of the rows shows their size in one product; a maximum is far slower.
     """
-    irregular = (2 + xp.sin(xp.arange(len(z), dtype=z.dtype) ** 2)) / (3 * len(z))
+    irregular = xp.sqrt(xp.arange(1, len(z) + 1, dtype=z.dtype)) / len(z) ** 1.5
     size = xp.maximum(xp.abs(combine(irregular[None], z)[0]), xp.abs(anchor).max(0))
     return xp.where((size < _MODERATE) & (size > 1 / _MODERATE), 1, power_of_two(size))
 
@@ -223,10 +216,9 @@ def _sparse_sums(block: Block, classes: int) -> Sums:
     """Diagonal sums, from the stored entries and from the weight of the zeros that are not."""
     x, y, weight = block.x, labels(block, classes), block.weight
     counts = class_counts(y, weight, classes)[:, None]
-    cells, stored = (x.by_row(y), _column_of(x)), x.by_row(weight)
-    unit = power_of_two(
-        xp.maximum(segment_max(xp.abs(stop_gradient(x.entries)), cells[1], x.shape[1]), 0)
-    )
+    cells, stored = x.cells(y), x.by_row(weight)
+    largest = segment_max(xp.abs(stop_gradient(x.entries)), cells[1], x.shape[1])
+    unit = power_of_two(xp.maximum(largest, 0))
     z = x.entries / x.by_column(positive_or_one(unit))
 
     def total(values: Any) -> Float[Array, "classes features"]:
@@ -237,17 +229,6 @@ def _sparse_sums(block: Block, classes: int) -> Sums:
     squares = total((z - means[cells]) ** 2) + xp.where(zeros < 0, 0, zeros) * means * means
     anchor = stop_gradient(means)
     return Sums(counts[:, 0], anchor * unit, (means - anchor) * unit, unit, squares)
-
-
-def class_grams(
-    z: Array, y: Int[Array, " rows"], weight: Array, classes: int, factors: Any = None
-) -> Float[Array, "classes features features"]:
-    """Each class's weighted Gram matrix, of its rows times its entry of `factors` if given."""
-
-    def of_class(k: Any, rows: Array, weights: Array) -> Array:
-        return gram(rows if factors is None else project(factors[k], rows).T, weights)
-
-    return grouped_sum(of_class, y, classes, z, weight)
 
 
 def merge(a: Sums, b: Sums) -> Sums:

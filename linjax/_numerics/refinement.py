@@ -8,8 +8,9 @@ from .._backend import epsilon, linalg, loop, when, xp
 from .._data.design import combine, gram, project
 from .._data.rows import AbstractRows, Block
 from .cholesky import diagonal, row_inflations, safe_inverse_factor
+from .classes import centred_on, class_grams, labels, own
 from .covariance import Covariance, Matrices
-from .moments import Sums, class_grams, labels, own
+from .moments import Sums
 
 # Each pass divides the condition number by about `1 / sqrt(eps)`, so few are ever needed.
 _MAX_PASSES = 4
@@ -28,11 +29,11 @@ class Residuals(NamedTuple):
         """Add `function(residuals, labels, weights)` over the blocks."""
 
         def of_block(block: Block, *frame: Array) -> Any:
-            anchor, residual, inverse = (part.astype(block.x.dtype) for part in frame)
+            anchor, residual, inverse = frame
             y = labels(block, len(anchor))
-            return function(
-                ((block.x - own(anchor, y)) - own(residual, y)) * inverse, y, block.weight
-            )
+            z = centred_on(residual, centred_on(anchor, block.x, y), y)
+            z *= inverse.astype(z.dtype)
+            return function(z, y, block.weight)
 
         return self.rows.densified().sum(
             of_block, self.sums.anchor, self.sums.residual, 1 / self.scale

@@ -6,8 +6,9 @@ from .._backend import xp
 from .._data.design import zeroed
 from .._data.rows import AbstractRows, Block
 from .cholesky import diagonal
+from .classes import own
 from .guarded import positive_or_one, root
-from .moments import Sums, class_sums, own
+from .moments import Sums, class_sums
 
 
 def ledoit_wolf(rows: AbstractRows, num_classes: int, *, per_class: bool = False) -> Array:

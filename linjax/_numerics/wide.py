@@ -21,7 +21,7 @@ from .._backend import (
     when,
     xp,
 )
-from .._data.design import combine, gram, is_sparse, project
+from .._data.design import combine, gram, project, project_centred
 from .._data.rows import AbstractRows, Block
 from .cholesky import diagonal, diagonal_matrix, inflation, inverse_factor
 from .covariance import ROUNDINGS
@@ -121,9 +121,7 @@ def in_span(rows: AbstractRows, center: Array, basis: Design) -> AbstractRows:
 
 
 def _rotated(center: Array, basis: Array, block: Block) -> Block:
-    if is_sparse(block.x):
-        return block._replace(x=project(basis, block.x).T - basis @ center)
-    return block._replace(x=project(basis, block.x - center.astype(block.x.dtype)).T)
+    return block._replace(x=project_centred(basis, block.x, center).T)
 
 
 class _Dual(NamedTuple):
