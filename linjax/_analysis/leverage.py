@@ -15,8 +15,9 @@ from .._data.limits import require_room
 from .._data.rows import AbstractRows, Block
 from .._data.schema import Schema
 from .._numerics import wide
+from .._numerics.classes import own
 from .._numerics.covariance import Blend
-from .._numerics.moments import Sums, class_sums, own
+from .._numerics.moments import Sums, class_sums
 from .._numerics.whitening import Whitening, whiten
 
 
