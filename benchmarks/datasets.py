@@ -6,8 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from sklearn.feature_extraction.text import TfidfVectorizer
 
 FASHION = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
+WORDNET = Path(os.environ.get("WORDNET", "/usr/share/wordnet"))
 REFERENCE = Path(os.environ.get("LINJAX_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
 
@@ -52,6 +54,22 @@ def fashion_mnist():
 
     images = read("train-images-idx3-ubyte.gz", 16).reshape(-1, 784)
     return images / np.float32(255), read("train-labels-idx1-ubyte.gz", 8).astype(int)
+
+
+def wordnet():
+    """Princeton's WordNet, from Debian's wordnet-base: tf-idf of each gloss's words and pairs.
+
+    The label is the number of the gloss's lexicographer file, of which 18 is people.
+    """
+    entries = [
+        line
+        for part in ("noun", "verb", "adj", "adv")
+        for line in (WORDNET / f"data.{part}").read_text().splitlines()
+        if not line.startswith(" ")  # The licence is indented.
+    ]
+    vectorizer = TfidfVectorizer(ngram_range=(1, 2), min_df=2, dtype=np.float32)
+    X = vectorizer.fit_transform(entry.partition("|")[2] for entry in entries)
+    return X, np.array([int(entry.split()[1]) for entry in entries])
 
 
 def letter():
