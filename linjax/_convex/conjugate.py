@@ -23,6 +23,12 @@ class _Iterate(NamedTuple):
     positive: Array
 
 
+def _plus(vector: Array, multiple: Array, other: Array) -> Array:
+    total = multiple * other
+    total += vector  # In place, where arrays can be changed.
+    return total
+
+
 def conjugate_gradients(
     times: Operator,
     precondition: Operator,
@@ -30,8 +36,8 @@ def conjugate_gradients(
     unsolved: Callable[[Array, Array], Any],
     limit: Any,
     preconditioned: Array | None = None,
-) -> tuple[Array, Array]:
-    """The `x` with `times(x) = right`, and the number of products that it took.
+) -> tuple[Array, Array, Array]:
+    """The `x` with `times(x) = right`, the products that it took, and whether those were enough.
 
     It goes on while `unsolved(residual, size)`, for at most `limit` products, or until a direction
     has no positive curvature. `preconditioned` is `precondition(right)`, if that is at hand.
@@ -41,14 +47,14 @@ def conjugate_gradients(
         product = times(old.direction)
         curvature = xp.vdot(old.direction, product)
         length = old.size / curvature
-        residual = old.residual - length * product
+        residual = _plus(old.residual, -length, product)
         preconditioned = precondition(residual)
         size = xp.vdot(residual, preconditioned)
         new = _Iterate(
-            old.solution + length * old.direction,
+            _plus(old.solution, length, old.direction),
             residual,
             preconditioned,
-            preconditioned + size / old.size * old.direction,
+            _plus(preconditioned, size / old.size, old.direction),
             size,
             xp.minimum(old.shortest, length),
             old.count + 1,
@@ -65,4 +71,4 @@ def conjugate_gradients(
         lambda s: s.positive & (s.count < limit) & unsolved(s.residual, s.size), iterate, start
     )
     # One more step needs no product, if it is no longer than those that the products allowed.
-    return end.solution + end.shortest * end.preconditioned, end.count
+    return end.solution + end.shortest * end.preconditioned, end.count, end.count < limit

@@ -6,12 +6,16 @@ from typing import ClassVar
 import jax
 from jaxtyping import Array, Float
 
-from .._backend import xp
-from .._data.design import Design, combine, is_sparse, squared
+from .._backend import known, xp
+from .._data.design import combine, is_sparse, squared
 from .._data.rows import STATIC, AbstractRows, Block
+from .._numerics.covariance import ROUNDINGS
 from .._numerics.guarded import positive_or_one
 from .family import AbstractFamily, Point
 from .problem import Problem, transposed, weighted
+
+# In passes. Squaring dense rows is dear, and their diagonal changes little from step to step.
+_SPARSE_COST, _DENSE_COST = 2.0, 16.0
 
 
 @jax.tree_util.register_dataclass
@@ -23,9 +27,11 @@ class Diagonal:
     done on the parameters, so sparse rows stay sparse.
 
     Attributes:
-        scale: Each feature's rough size, in units of which its square can't overflow.
+        scale: Each feature's rough size, in units of which its square can't overflow. Sparse
+            rows have 1.
         uniform: Whether all weights share one curvature. That keeps the steps in the span of the
             rows, and so gives the shortest of several optima.
+        inverse: The inverse root of the diagonal, or 0 for a weight that nothing depends on.
         curvature: Each output's mean curvature, which is the diagonal entry of its bias.
         size: Each feature's root mean square, with the rows weighted by their curvature.
     """
@@ -36,56 +42,58 @@ class Diagonal:
     inverse: Float[Array, "outputs features"]
     curvature: Float[Array, " outputs"]
     size: Float[Array, " features"]
-    patience: int = dataclasses.field(metadata=STATIC)
-    """The most products that one system may take."""
+    cost: float = dataclasses.field(metadata=STATIC)
 
-    cost: ClassVar[float] = 0.0
+    usable: ClassVar[bool] = False
     exact: ClassVar[bool] = False
+    direct: ClassVar[bool] = False
     sees_correlations: ClassVar[bool] = False
 
     @classmethod
-    def empty(cls, outputs: int, scale: Array, uniform: Array, patience: int) -> "Diagonal":
+    def empty(cls, outputs: int, scale: Array, uniform: Array, sparse: bool) -> "Diagonal":
         """One that has yet to be measured."""
-        zeros = xp.zeros((outputs, len(scale)))
-        return cls(scale, uniform, zeros, zeros, xp.ones(outputs), scale, patience)
+        zeros, cost = xp.zeros((outputs, len(scale))), _SPARSE_COST if sparse else _DENSE_COST
+        return cls(scale, uniform, zeros, zeros, xp.ones(outputs), scale, cost)
 
     def measured(self, problem: Problem, expanded: AbstractRows) -> "Diagonal":
         """The preconditioner at the point where the rows were expanded."""
-        scale = xp.ones_like(self.scale) if expanded.sparse else self.scale
+        scale = self.scale
         sums, squares = expanded.sum(_moments, problem.family, scale)
         total = positive_or_one(sums[:, -1:])
         center, squares = sums[:, :-1] / total, squares / total
-        variance = xp.maximum(squares - (center / scale) ** 2, 16 * expanded.epsilon * squares)
+        variance = squares - xp.square(center / scale)
+        # Where that difference is rounding error, the column is as good as constant.
+        variance += squares * (variance < ROUNDINGS**2 * expanded.epsilon * squares)
         curvature = total / problem.total_weight
         # In this order nothing overflows that the result doesn't.
         root = xp.sqrt(curvature * variance + problem.l2[:-1] / scale / scale) * scale
-        root = xp.where(self.uniform, xp.sqrt((root**2).mean(1, keepdims=True)), root)
+        if not known(~self.uniform):
+            root = xp.where(self.uniform, xp.sqrt((root**2).mean(1, keepdims=True)), root)
         return dataclasses.replace(
             self,
             center=center * problem.movable[-1],
-            inverse=(root > 0) / positive_or_one(root),
+            inverse=(root > 0) / (root + (root == 0)),
             curvature=curvature[:, 0],
             size=xp.sqrt(curvature[:, 0] @ squares / curvature.sum()) * scale,
         )
 
     def solve(self, right: Point) -> Point:
         """The product of the inverse with `right`."""
-        weight = (right[:, :-1] - self.center * right[:, -1:]) * self.inverse * self.inverse
-        bias = right[:, -1] / self.curvature - (self.center * weight).sum(1)
+        weight = self.center * -right[:, -1:]
+        weight += right[:, :-1]
+        weight *= self.inverse
+        weight *= self.inverse
+        bias = right[:, -1] / self.curvature - xp.vecdot(self.center, weight)
         return xp.concatenate([weight, bias[:, None]], 1)
 
     @property
-    def amplification(self) -> Float[Array, ""]:
+    def amplification(self) -> float:
         """How much of the gradient's rounding error, squared, reaches the decrement."""
-        return xp.asarray(float(len(self.scale)))
+        return len(self.scale)
 
 
 def _moments(block: Block, family: AbstractFamily, scale: Array) -> tuple[Point, Array]:
-    curvature = weighted(xp.abs(family.diagonal(block.y.derivatives.curvature)), block.weight)
-    return transposed(curvature, block.x, family.extras), combine(
-        curvature, _squares(block.x, scale)
-    )
-
-
-def _squares(x: Design, scale: Array) -> Design:
-    return squared(x if is_sparse(x) else x * xp.asarray(1 / scale, x.dtype))
+    x, curvature = block.x, xp.abs(family.diagonal(block.y.derivatives.curvature))
+    curvature = weighted(curvature, block.weight)
+    scaled = x if is_sparse(x) or known((scale == 1).all()) else x * xp.asarray(1 / scale, x.dtype)
+    return transposed(curvature, x, family.extras), combine(curvature, squared(scaled))

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._backend import linalg, scan, xp
+from .._backend import known, linalg, xp
 from .._data.design import gram
 from .._data.rows import STATIC, AbstractRows, Block
 from .._numerics.guarded import positive_or_one
@@ -27,6 +27,8 @@ _MOST_COUPLED, _MOST_ENTRIES = 512, 2**24
 _OVERSAMPLING = 5
 # A sample may miss a direction, so this share of the Hessian before it is added.
 _PADDING = 0.01
+# An exact Hessian that costs at most this many passes is measured at every step.
+_CHEAP = 3
 # The random projections that estimate a row's leverage.
 _PROJECTIONS = 4
 # Products of fewer outputs than this wait for memory, and fewer multiplications for the caller.
@@ -56,7 +58,7 @@ class Layout:
 
     @classmethod
     def of(cls, family: AbstractFamily, size: int, terms: int, outputs: int) -> "Layout":
-        """The fullest Hessian that fits, from as many rows as cost one pass."""
+        """The fullest Hessian that fits, from as many rows as a quarter of a pass pays for."""
         outputs -= family.extras
         if outputs == 1 or family.quadratic or outputs * terms**2 > _MOST_ENTRIES:
             kind, count, side = "shared", 1, terms
@@ -65,10 +67,12 @@ class Layout:
         else:
             kind, count, side = "blocks", outputs, terms
         one_pass, each_row = pass_cost(size, terms, outputs), count * (terms**2 + side**2 / 2)
-        drawn = min(max(one_pass / each_row, _OVERSAMPLING * side), size)
-        cost = 1 + (drawn * each_row + count * side**3) / one_pass
+        drawn = min(max((one_pass / 4 + _OVERHEAD) / each_row, _OVERSAMPLING * side), size)
+        cost = 1 + (drawn < size) + 2 * (drawn * each_row + count * side**3) / one_pass
         whole = kind != "shared" and (kind == "coupled" or not family.shift_invariant)
-        exact = drawn == size and not family.extras and (whole or outputs == 1)
+        exact = (
+            drawn == size and not (family.extras or family.quadratic) and (whole or outputs == 1)
+        )
         return cls(kind, drawn / size, cost, exact)
 
 
@@ -106,17 +110,34 @@ class Factored:
     size: Float[Array, " features"]
     layout: Layout = dataclasses.field(metadata=STATIC)
 
-    patience: ClassVar[int] = 500
-    """The most products that one system may take."""
     sees_correlations: ClassVar[bool] = True
 
     @classmethod
-    def of_frame(cls, frame: Frame, scale: Array, layout: Layout, outputs: int, extras: int):
-        """The preconditioner that `frame` whitens: that of a loss whose curvature is 1."""
-        count, terms = outputs - extras, len(frame.matrix)
-        shape = {"coupled": (1, count * terms, count * terms), "blocks": (count, terms, terms)}
-        root = xp.ones((count, terms)) if layout.kind == "shared" else xp.zeros(shape[layout.kind])
-        return cls(frame.matrix, root, frame, scale, xp.ones(outputs), scale, layout)
+    def guessed(
+        cls, problem: Problem, frame: Frame, scale: Array, curvature: Array, layout: Layout
+    ) -> "Factored":
+        """The preconditioner if every row had the mean `curvature`, for a `frame` that whitens them.
+
+        It is `usable` where a ridge can vouch for the result. Otherwise it only has the shapes.
+        """
+        count, terms = len(curvature) - problem.family.extras, len(frame.matrix)
+        if layout.kind == "shared" or known((problem.l2[:-1] > 0).all()):
+            ridge = xp.square(frame.matrix * xp.sqrt(problem.l2)).sum(1)
+            root = _shared_root(curvature[:count], ridge)
+        else:
+            side = terms if layout.kind == "blocks" else count * terms
+            root = xp.zeros((count * terms // side, side, side))
+        return cls(frame.matrix, root, frame, scale, curvature, scale, layout)
+
+    @property
+    def usable(self) -> bool:
+        """Whether it can serve before it has been measured."""
+        return self.root.ndim == 2
+
+    @property
+    def direct(self) -> bool:
+        """Whether it is the Hessian itself, and cheap enough to be measured at every step."""
+        return self.layout.exact and self.layout.cost <= _CHEAP
 
     @property
     def cost(self) -> float:
@@ -133,8 +154,7 @@ class Factored:
 
     def solve(self, right: Point) -> Point:
         """The product of the inverse with `right`."""
-        count = self.root.size // self.root.shape[-1] if self.root.ndim == 3 else self.root.size
-        count //= len(self.matrix)
+        count = self.root.shape[0] * self.root.shape[1] // len(self.matrix)
         white = right[:count] @ self.matrix.T
         if self.root.ndim == 2:
             white = white * self.root**2
@@ -148,6 +168,7 @@ class Factored:
     def measured(self, problem: Problem, expanded: AbstractRows) -> "Factored":
         """The preconditioner at the point where the rows were expanded."""
         frame, layout, epsilon = self.frame, self.layout, expanded.epsilon
+        dtype = xp.float32 if epsilon > 1e-10 else xp.float64
         sketch = _projections(len(frame.matrix)) @ frame.matrix
         measure = functools.partial(_measure, layout)
         sums = expanded.sum(measure, problem.family, frame.matrix, sketch, self.scale)
@@ -175,7 +196,7 @@ class Factored:
                 blocks = _coupled(
                     blocks, xp.where(present, own, xp.inf).min() / mean, present, pooled
                 )
-            matrix, root = frame.matrix, _inverse_root(hessian + blocks, epsilon)
+            matrix, root = frame.matrix, _inverse_root(xp.asarray(hessian + blocks, dtype), epsilon)
         return Factored(matrix, root, new, self.scale, positive_or_one(curvature), size, layout)
 
 
@@ -214,51 +235,46 @@ def _measure(
     layout: Layout, block: Block, family: AbstractFamily, matrix: Array, sketch: Array, scale: Array
 ) -> tuple[Array, Array, Array]:
     """A block's Hessian in the frame `matrix`, its curvature, and that times each square."""
-    x, expansion = block.x, block.y.derivatives.curvature
-    every = weighted(xp.abs(family.diagonal(expansion)), block.weight)
-    curvature = every[: len(every) - family.extras]
-    leverage = None if layout.share == 1 else (predictor(sketch, x) ** 2).sum(0)
-    matrix, inverse_scale = xp.asarray(matrix, x.dtype), xp.asarray(1 / scale, x.dtype)
-
-    def sample(weight: Array) -> tuple[Array, Array | slice, Array, Array]:
-        """Rows in the frame, their places, how many rows each stands for, and their squares."""
-        index, multiple = slice(None), xp.ones_like(weight)
-        if leverage is not None:
-            index, multiple = _draw(weight * leverage, layout.share)
-        drawn, root = x[index], xp.sqrt(weight[index] * multiple)[:, None]
-        squares = ((drawn * inverse_scale * root) ** 2).sum(0)
-        return drawn @ matrix[:, :-1].T + matrix[:, -1], index, multiple, squares
-
-    def hessian(_: None, weight: Array) -> tuple[None, tuple[Array, Array]]:
-        z, index, multiple, squares = sample(weight)
-        return None, (gram(z * xp.sqrt(weight[index] * multiple)[:, None]), squares)
-
-    if layout.kind == "shared":
-        matrices, squares = hessian(None, curvature.sum(0))[1]
-        return matrices[None], every.sum(1), squares
-    if layout.kind == "blocks":
-        matrices, squares = scan(hessian, None, curvature)[1]
-        return matrices, every.sum(1), squares.sum(0)
-    z, index, multiple, squares = sample(curvature.sum(0))
-    count, terms = len(curvature), len(matrix)
+    x, hessians = block.x, block.y.derivatives.curvature
+    every = weighted(xp.abs(family.diagonal(hessians)), block.weight)
+    each = every[: len(every) - family.extras]
+    curvature = each if layout.kind == "blocks" or len(each) == 1 else each.sum(0, keepdims=True)
+    index, drawn, mass = slice(None), x[None], curvature
+    if layout.share < 1:
+        leverage = xp.square(predictor(sketch, x)).sum(0)
+        index, mass = _draw(curvature, leverage, layout.share)
+        drawn, index = xp.take(x, index, 0, mode="clip"), index[0]
+    squares = mass[:, None] @ xp.square(drawn * xp.asarray(1 / scale, x.dtype))
+    matrix = xp.asarray(matrix, x.dtype)
+    z = drawn @ matrix[:, :-1].T + matrix[:, -1]
+    if layout.kind != "coupled":
+        z = z * xp.sqrt(mass)[..., None]
+        return z.mT @ z, every.sum(1), squares.sum((0, 1))
+    z, count, terms = z[0], len(each), len(matrix)
 
     def outer(factors: Array) -> Array:
         return (factors[:, None] * z.T).reshape(count * terms, -1)
 
     # The outputs' own blocks are measured apart: as p - p^2 they would cancel where p is near 1.
-    root = xp.sqrt(block.weight[index] * multiple)
-    across = gram(outer(family.coupling(expansion)[:, index] * root).T)
-    within = (outer(curvature[:, index] * multiple) @ z).reshape(count, terms, 1, terms)
+    total = positive_or_one(curvature[0, index])
+    root = xp.sqrt(block.weight[index] * mass[0]) / xp.sqrt(total)
+    across = gram(outer(family.coupling(hessians)[:, index] * root).T)
+    within = (outer(each[:, index] / total * mass[0]) @ z).reshape(count, terms, 1, terms)
     same = xp.eye(count, dtype=bool)[:, None, :, None]
     whole = xp.where(same, within, -across.reshape(count, terms, count, terms))
-    return whole.reshape(1, *across.shape), every.sum(1), squares
+    return whole.reshape(1, *across.shape), every.sum(1), squares.sum((0, 1))
 
 
-def _draw(importance: Float[Array, " rows"], share: float) -> tuple[Array, Array]:
-    """A systematic sample in proportion to `importance`, and how many rows each stands for."""
-    count = int(len(importance) * share) + 1
-    cumulative = xp.cumsum(importance)
-    spacing = cumulative[-1] / count
-    marks = (xp.arange(count, dtype=importance.dtype) + 0.5) * spacing
-    index = xp.minimum(xp.searchsorted(cumulative, marks), len(importance) - 1)
-    return index, spacing / positive_or_one(importance[index])
+def _draw(
+    curvature: Float[Array, "samples rows"], leverage: Float[Array, " rows"], share: float
+) -> tuple[Array, Array]:
+    """Systematic samples in proportion to `curvature * leverage`, and each draw's curvature."""
+    samples, size = curvature.shape
+    count, first = int(size * share) + 1, xp.arange(samples)[:, None]
+    cumulative = xp.cumsum(curvature * leverage, 1)
+    total = cumulative[:, -1:]
+    # With the samples laid end to end, one search serves them all.
+    marks = first + (xp.arange(count) + 0.5) / count
+    index = xp.searchsorted((cumulative / positive_or_one(total) + first).ravel(), marks)
+    index = xp.clip(index - first * size, 0, size - 1)
+    return index, total / count / positive_or_one(leverage[index])

@@ -32,6 +32,7 @@ class Start(NamedTuple):
         loss: Their mean loss, or None to have it measured.
         guess: Parameters for centred and whitened features.
         present: Which outputs can be fitted. The others keep `bias`, and weights of 0.
+        curvature: Roughly, each output's mean curvature.
     """
 
     shares: Float[Array, " classes"]
@@ -39,6 +40,7 @@ class Start(NamedTuple):
     loss: Float[Array, ""] | None = None
     guess: Point | None = None
     present: Any = True
+    curvature: Any = 1.0
 
 
 class AbstractFamily(abc.ABC):

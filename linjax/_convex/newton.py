@@ -8,12 +8,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._backend import known, loop, select, when, xp
 from .._data.rows import AbstractRows, Block
+from .._numerics.guarded import positive_or_one
 from . import lasso, separation
 from .conjugate import conjugate_gradients
 from .diagonal import Diagonal
 from .factored import Factored
 from .family import AbstractFamily, Point
-from .problem import Problem, predictor
+from .problem import Problem, loss_and_gradient, predictor
 
 Scalar = Float[Array, ""]
 Flag = Bool[Array, ""]
@@ -31,17 +32,29 @@ _RETREAT = 0.3
 _GROWTH = 4
 # Far from the optimum, a system is solved until this share of its gain is left.
 _FORCING = 0.03
-# A preconditioner that costs at most this many passes is measured at every step.
-_CHEAP = 2.5
+# After a step whose decrement is under this share of the loss, the next may be the last.
+_NEAR = 1e-3
+_MOST_PRODUCTS = 500
 
 
 class Limits(NamedTuple):
-    """When to stop. `tol` is the share of the loss that may be left."""
+    """When to stop.
+
+    Attributes:
+        tol: The share of the loss that may be left.
+        baseline: The size of the loss without features.
+        patience: If given, the descent gives up when a system takes more products than this.
+    """
 
     max_steps: Int[Array, ""]
     tol: Scalar
     baseline: Scalar
-    """The size of the loss without features."""
+    patience: int | None = None
+
+    @property
+    def negligible(self) -> Scalar:
+        """The decrement, as a share of the loss, of a step that leaves about `tol`."""
+        return self.tol ** (2 / 3)
 
 
 class State(NamedTuple):
@@ -70,7 +83,9 @@ class State(NamedTuple):
     more: Flag
 
 
-def begin(null: Point, loss: Scalar, start: Point, preconditioner: Preconditioner) -> State:
+def begin(
+    problem: Problem, null: Point, loss: Scalar, start: Point, preconditioner: Preconditioner
+) -> State:
     """Try `start`, and retreat to the model without features, `null`, if its `loss` is lower."""
     zero, false = xp.zeros_like(loss), xp.zeros((), bool)
     return State(
@@ -81,7 +96,7 @@ def begin(null: Point, loss: Scalar, start: Point, preconditioner: Preconditione
         length=zero + 1,
         preconditioner=preconditioner,
         steps=xp.int32(-1),
-        spent=zero + xp.inf,
+        spent=xp.where((problem.l2[:-1] > 0).all() & preconditioner.usable, zero, xp.inf),
         noise=zero,
         small=false,
         separating=xp.zeros(null.shape[1], bool),
@@ -97,14 +112,12 @@ def descend(rows: AbstractRows, problem: Problem, limits: Limits, state: State) 
         step = state.length * state.step
         point = state.point + step
         expanded = problem.at(rows, point)
-        loss, gradient = problem.evaluate(expanded, point)
+        sums, leaps = expanded.sum(_evaluate, problem.family, step, problem.penalised[:-1].all())
+        loss, gradient = problem.averaged(*sums, point)
         gradient = problem.free(gradient)
-        accepted, shorter = _judge(
-            problem, state, step, loss, gradient, _leaps(problem, expanded, step)
-        )
-        refused = state._replace(
-            length=shorter, more=(shorter > _SHORTEST) | (state.steps < 0) & (state.length > 0)
-        )
+        accepted, shorter = _judge(problem, state, step, loss, gradient, leaps > 0)
+        more = (shorter > _SHORTEST) | (state.steps < 0) & (state.length > 0)
+        refused = state._replace(length=shorter, more=more)
         if known(~accepted):
             return refused
         moved = state._replace(point=point, loss=loss, gradient=gradient, steps=state.steps + 1)
@@ -112,37 +125,27 @@ def descend(rows: AbstractRows, problem: Problem, limits: Limits, state: State) 
 
     end = loop(lambda state: state.more, iterate, state)
     # The last step is too short to need a test, and squares the error.
-    last = end.converged & ~end.separating.any()
-    finished = end._replace(
-        point=end.point + end.step,
-        loss=end.loss - _decrement(problem, end, end.step) / 2,
-        steps=end.steps + 1,
-    )
-    return select(last, finished, end)
+    loss = end.loss - _decrement(problem, end, end.step) / 2
+    finished = end._replace(point=end.point + end.step, loss=loss, steps=end.steps + 1)
+    return select(end.converged & ~end.separating.any(), finished, end)
+
+
+def _evaluate(block: Block, family: AbstractFamily, step: Point, penalised: Flag) -> tuple:
+    """The loss and gradient at the end of `step`, and whether it has saturated some row at once.
+
+    Such a leap would hide a separation, so it matters only where there may be one.
+    """
+    sums, after = loss_and_gradient(block, family), block.y.scores
+    if family.saturation == math.inf or known(penalised or abs(after).max() <= family.saturation):
+        return sums, xp.zeros(())
+    before = xp.sign(after) * (after - predictor(step, block.x, family.extras))
+    leaps = xp.abs(after) > family.saturation + _GROWTH * xp.maximum(before, 0)
+    return sums, (leaps * block.weight).sum() * ~penalised
 
 
 def _decrement(problem: Problem, state: State, step: Point) -> Scalar:
     """What `step` gains if the loss is linear. Of Newton's step, twice what it is to gain."""
     return -xp.vdot(state.gradient, step) - lasso.penalty_change(problem, state.point, step)
-
-
-def _leaps(problem: Problem, expanded: AbstractRows, step: Point) -> Flag:
-    """Whether `step` has saturated some row at once. That would hide a separation."""
-    held = problem.penalised[:-1].all()
-    if problem.family.saturation == math.inf or known(held):
-        return xp.zeros((), bool)
-    return ~held & (expanded.sum(_count_leaps, problem.family, step) > 0)
-
-
-def _count_leaps(block: Block, family: AbstractFamily, step: Point) -> Scalar:
-    after = block.y.scores
-    excess = xp.abs(after) - family.saturation
-    if known(excess.max() <= 0):
-        return xp.zeros((), after.dtype)
-    before = xp.sign(after) * (after - predictor(step, block.x, family.extras))
-    return (
-        ((excess > _GROWTH * xp.maximum(before, 0)) & (block.weight > 0)).any().astype(after.dtype)
-    )
 
 
 def _judge(
@@ -161,11 +164,6 @@ def _judge(
     return accepted & ~leaps & xp.isfinite(loss), shorter
 
 
-def rounding_errors(point: Point, size: Float[Array, " features"], epsilon: float) -> Point:
-    """What the rounding of each term adds to a score, for features of this `size`."""
-    return epsilon * xp.abs(point) * xp.append(size, 1)
-
-
 def _propose(
     expanded: AbstractRows, problem: Problem, limits: Limits, state: State, wanted: Flag
 ) -> State:
@@ -173,73 +171,60 @@ def _propose(
 
     Work that isn't `wanted` is skipped.
     """
-    family, loss = problem.family, xp.abs(state.loss)
-    # The last step leaves far less than it gains.
-    negligible = limits.tol ** (2 / 3) * loss
-    right = -state.gradient
-    if problem.l1 is not None:
-        right = -lasso.subgradient(problem, state.point, state.gradient)
-    hessian, fresh = _refreshed(expanded, problem, state, right, negligible, wanted)
-
-    errors = rounding_errors(state.point, hessian.size, expanded.epsilon)
-    squared = xp.where(problem.present, (errors**2).sum(1), 0)
-    noise = hessian.curvature @ squared + expanded.epsilon**2 * hessian.amplification * loss
-    noise = xp.where(fresh, noise, 0)
-
-    step, products = _newton_step(
-        expanded, problem, limits, state, hessian, right, noise, fresh, wanted
-    )
+    state, fresh = _refreshed(expanded, problem, state, wanted)
+    hessian, loss = state.preconditioner, xp.abs(state.loss)
+    rounding = expanded.epsilon * score_sizes(state.point, hessian.size) * problem.present
+    noise = hessian.curvature @ rounding**2 + expanded.epsilon**2 * hessian.amplification * loss
+    state = state._replace(noise=xp.where(fresh, noise, 0))
+    step, products, solved = _newton_step(expanded, problem, limits, state, fresh, wanted)
     decrement = _decrement(problem, state, step)
-    solved = products < hessian.patience
-    small = fresh & solved & (decrement <= negligible + noise)
+    held = (problem.l2[:-1] > 0).all()
+    small = (fresh | held) & solved & (decrement <= limits.negligible * loss + state.noise)
 
     far = escaping = xp.zeros((), bool)
     separating = state.separating
-    if not family.quadratic:
+    if not problem.family.quadratic:
         # An escape must be seen before it sinks into the gradient's rounding error.
         suspect = ~problem.penalised[:-1].all() & (decrement <= _INDISTINCT * limits.baseline)
-        examine = functools.partial(separation.moves, problem, expanded, step, squared.max() ** 0.5)
-        far, escaping = when(wanted & (small | suspect), examine, (far, escaping))
+        error = xp.where(fresh, rounding.max(), 0)
+        moves = functools.partial(separation.moves, problem, expanded, step, error)
+        far, escaping = when(wanted & (small | suspect), moves, (far, escaping))
         terms = functools.partial(separation.separating_terms, problem, expanded, step)
         separating = when(escaping & ~separating.any(), terms, separating)
     # A second small step that is still far, with no row escaping, is rounding error.
     optimal = small & (~far | state.small & ~escaping)
-    spent = separating.any() & (decrement <= limits.tol ** (2 / 3) * limits.baseline + noise)
-    converged = (optimal | spent) & (state.steps < limits.max_steps)
-    patient = solved | (hessian.patience >= Factored.patience)
+    exhausted = separating.any() & (decrement <= limits.negligible * limits.baseline + state.noise)
+    going = (state.steps < limits.max_steps) & xp.isfinite(decrement)
+    # Without a ridge, only a preconditioner of the very point can show that it is the last.
+    stale = far | ~held & (decrement <= _NEAR * loss)
     return state._replace(
         step=step,
         length=xp.ones_like(state.length),
-        preconditioner=hessian,
-        spent=xp.where(far, xp.inf, xp.where(fresh, 0, state.spent) + 1 + products),
-        noise=noise,
+        spent=xp.where(stale, xp.inf, state.spent + 1 + products),
         small=small,
         separating=separating,
-        converged=converged,
-        more=~converged & patient & (state.steps < limits.max_steps) & xp.isfinite(decrement),
+        converged=going & (optimal | exhausted),
+        more=going & ~(optimal | exhausted) & (solved | (limits.patience is None)),
     )
 
 
-def _refreshed(
-    expanded: AbstractRows,
-    problem: Problem,
-    state: State,
-    right: Point,
-    negligible: Scalar,
-    wanted: Flag,
-) -> tuple[Preconditioner, Flag]:
-    """The preconditioner, and whether it is that of this point.
+def score_sizes(point: Point, size: Float[Array, " features"]) -> Float[Array, " outputs"]:
+    """The size of the terms that add up to each score, for features of this `size`."""
+    return xp.sqrt(xp.square(point * xp.append(size, 1)).sum(1))
 
-    It is measured again when the passes since have cost as much, and for the last step.
-    """
+
+def _refreshed(
+    expanded: AbstractRows, problem: Problem, state: State, wanted: Flag
+) -> tuple[State, Flag]:
+    """Measure the preconditioner if the passes since have cost as much; and say if it is current."""
     old, true = state.preconditioner, xp.ones((), bool)
     if problem.family.quadratic and old.sees_correlations:
-        return old, true
-    if old.cost <= _CHEAP:
-        return old.measured(problem, expanded), true
-    near = xp.vdot(right, old.solve(right)) <= negligible + state.noise
-    stale = (state.spent >= old.cost) | near
-    return when(wanted & stale, lambda: old.measured(problem, expanded), old), stale
+        return state, true
+    if old.direct or problem.l1 is not None:
+        return state._replace(preconditioner=old.measured(problem, expanded)), true
+    stale = state.spent >= old.cost
+    new = when(wanted & stale, lambda: old.measured(problem, expanded), old)
+    return state._replace(preconditioner=new, spent=xp.where(stale, 0, state.spent)), stale
 
 
 def _newton_step(
@@ -247,13 +232,11 @@ def _newton_step(
     problem: Problem,
     limits: Limits,
     state: State,
-    hessian: Preconditioner,
-    right: Point,
-    noise: Scalar,
     fresh: Flag,
     wanted: Flag,
-) -> tuple[Point, Any]:
-    """The minimum of the quadratic model, as nearly as is useful, and the products that it took."""
+) -> tuple[Point, Any, Flag]:
+    """The minimum of the quadratic model, the passes that it took, and whether it was reached."""
+    hessian, loss, true = state.preconditioner, xp.abs(state.loss), xp.ones((), bool)
 
     def precondition(residual: Point) -> Point:
         return problem.free(hessian.solve(residual))
@@ -261,23 +244,36 @@ def _newton_step(
     def times(direction: Point) -> Point:
         return problem.free(problem.hessian_times(expanded, direction))
 
-    first, loss = precondition(right), xp.abs(state.loss)
-    if hessian.exact and hessian.cost <= _CHEAP and not problem.family.quadratic:
-        return first, 0
+    right = -state.gradient
+    if problem.l1 is not None:
+        right = -lasso.subgradient(problem, state.point, state.gradient)
+    first = precondition(right)
+    if hessian.direct:
+        return first, 0, true
     # The model's own error is about the square of its gain, as shares of the loss.
     size = xp.vdot(right, first)
     useful = size * xp.fmin(_FORCING, size / loss) * (not problem.family.quadratic)
-    target = xp.maximum(useful, limits.tol * loss + noise / 100)
+    target = xp.maximum(useful, limits.tol * loss + state.noise / 100)
     if isinstance(hessian, Diagonal) and problem.l1 is not None:
-        return lasso.proximal_step(problem, times, hessian, state.point, state.gradient, target), 0
+        step = lasso.proximal_step(problem, times, hessian, state.point, state.gradient, target)
+        return step, 0, true
+
+    # A stale or a diagonal preconditioner may overlook a direction of little curvature. But none
+    # has less than the ridge, which so bounds what the last step leaves to gain.
+    negligible = limits.negligible * loss + state.noise
+    doubtful = (size <= negligible) & ~(fresh & hessian.sees_correlations)
+    inverse_ridge = (problem.l2 > 0) / positive_or_one(problem.l2)
 
     def unsolved(residual: Point, size: Scalar) -> Flag:
-        if hessian.sees_correlations or known(size > target):
+        if known(size > target or not doubtful):
             return size > target
-        # A diagonal can't see a direction of little curvature, but none has less than the penalty.
-        bound = (residual**2).sum(0) @ xp.where(problem.l2 > 0, 1 / problem.l2, 0)
-        return (size > target) | (useful < target) & (bound > limits.tol ** (2 / 3) * loss + noise)
+        return (size > target) | doubtful & (
+            xp.vdot(residual * inverse_ridge, residual) > negligible
+        )
 
-    idle = ~wanted | fresh & (hessian.exact and not problem.family.quadratic)
-    limit = xp.where(idle, 0, hessian.patience)
-    return conjugate_gradients(times, precondition, right, unsolved, limit, first)
+    if hessian.exact:
+        target = xp.where(fresh, xp.inf, target)
+    most = limits.patience or _MOST_PRODUCTS
+    if hessian.sees_correlations:  # Rather than go on for long with a stale one, measure it again.
+        most = xp.where(fresh, most, 2 * hessian.cost)
+    return conjugate_gradients(times, precondition, right, unsolved, most * wanted, first)

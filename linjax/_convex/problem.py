@@ -19,7 +19,8 @@ def predictor(point: Point, x: Design, extras: int = 0) -> Scores:
     products = project(point[: len(point) - extras, :-1], x)
     if extras:
         products = xp.pad(products, ((0, extras), (0, 0)))
-    return products + xp.asarray(point[:, -1:], x.dtype)
+    products += xp.asarray(point[:, -1:], x.dtype)
+    return products
 
 
 def transposed(coefficients: Scores, x: Design, extras: int = 0) -> Point:
@@ -91,14 +92,19 @@ class Problem:
 
     def evaluate(self, expanded: AbstractRows, point: Point) -> tuple[Array, Point]:
         """The objective, and the gradient of all of it but the `l1` penalty."""
-        loss, gradient = expanded.sum(_loss_and_gradient, self.family)
+        return self.averaged(*expanded.sum(loss_and_gradient, self.family), point)
+
+    def averaged(self, loss: Array, gradient: Point, point: Point) -> tuple[Array, Point]:
+        """The same, from the rows' summed `loss` and `gradient`."""
         objective = loss / self.total_weight + penalty(point, self.l2, self.l1)
         return objective, gradient / self.total_weight + self.l2 * point
 
     def hessian_times(self, expanded: AbstractRows, direction: Point) -> Point:
         """The product of the Hessian with `direction`."""
         product = expanded.sum(_hessian_times, self.family, direction)
-        return product / self.total_weight + self.l2 * direction
+        product *= 1 / self.total_weight
+        product += self.l2 * direction
+        return product
 
 
 def _expanded(family: AbstractFamily, point: Point, block: Block) -> Block:
@@ -106,7 +112,8 @@ def _expanded(family: AbstractFamily, point: Point, block: Block) -> Block:
     return block._replace(y=Expansion(block.y, scores, family.derivatives(scores, block)))
 
 
-def _loss_and_gradient(block: Block, family: AbstractFamily) -> tuple[Array, Point]:
+def loss_and_gradient(block: Block, family: AbstractFamily) -> tuple[Array, Point]:
+    """The weighted sums over an expanded block."""
     loss, slope, _ = block.y.derivatives
     gradient = transposed(weighted(slope, block.weight), block.x, family.extras)
     return weighted(loss, block.weight).sum(), gradient

@@ -11,7 +11,7 @@ from .._backend import xp
 from .._data.design import combine, entrywise
 from .._data.rows import AbstractRows, Block
 from .._numerics.guarded import positive_or_one
-from .family import AbstractFamily, Point
+from .family import AbstractFamily, Point, Scores
 from .problem import Problem, predictor
 
 # Over a move this long, the curvature changes by about as large a share.
@@ -36,14 +36,18 @@ def moves(
 
 
 def _count_moves(block: Block, family: AbstractFamily, step: Point, error: Array) -> Array:
-    _, slope, curvature = block.y.derivatives
-    change = family.times(curvature, predictor(step, block.x, family.extras))
-    diagonal, error = xp.abs(family.diagonal(curvature)), xp.asarray(error, slope.dtype)
-    counts = (diagonal > xp.finfo(slope.dtype).tiny) & (block.weight > 0)
-    far = counts & (xp.abs(change) > (_SHORT_MOVE + error) * diagonal)
-    long = counts & (xp.abs(change) > (_LONG_MOVE + error) * diagonal)
-    escaping = long & (-xp.sign(slope) * change > _LOST_SLOPE * xp.abs(slope))
-    return xp.stack([far.any(), escaping.any()]).astype(slope.dtype)
+    move, escaping, _ = _moves(block, family, predictor(step, block.x, family.extras))
+    counts = xp.stack([move > _SHORT_MOVE + error, escaping & (move > _LONG_MOVE + error)])
+    return counts.any((1, 2)).astype(move.dtype)
+
+
+def _moves(block: Block, family: AbstractFamily, change: Scores) -> tuple[Scores, Array, Scores]:
+    """How far each score moves as the loss sees it, whether it escapes, and its curvature."""
+    _, slope, hessians = block.y.derivatives
+    bend, curvature = family.times(hessians, change), xp.abs(family.diagonal(hessians))
+    counts = (curvature > xp.finfo(slope.dtype).tiny) & (block.weight > 0)
+    move = xp.abs(bend) * counts / (curvature + ~counts)
+    return move, -xp.sign(slope) * bend > _LOST_SLOPE * xp.abs(slope), curvature
 
 
 def separating_terms(
@@ -53,8 +57,8 @@ def separating_terms(
     total, count = expanded.sum(_entries)
     typical = xp.append(total / positive_or_one(count), 1)
     direction = xp.where((xp.abs(step) * typical > _NO_MOVE) & ~problem.penalised, step, 0)
-    harmed, helped = expanded.sum(_count_harm, problem.family, direction)
-    return (direction != 0).any(0) & (harmed == 0) & (helped > 0)
+    harmed, balance = expanded.sum(_count_harm, problem.family, direction)
+    return (direction != 0).any(0) & (harmed == 0) & (balance > 0)
 
 
 def _entries(block: Block) -> tuple[Float[Array, " features"], Float[Array, " features"]]:
@@ -63,7 +67,8 @@ def _entries(block: Block) -> tuple[Float[Array, " features"], Float[Array, " fe
     return combine(live, sizes)[0], combine(live, entrywise(xp.sign, sizes))[0]
 
 
-def _count_harm(block: Block, family: AbstractFamily, direction: Point) -> Array:
+def _count_harm(block: Block, family: AbstractFamily, direction: Point) -> tuple[Array, Array]:
+    """Whether any row's loss rises in the end; and the escaping rows' gain less the others'."""
     change = predictor(direction, block.x, family.extras)
     # An outlier's direction moves the other rows by little, but with nothing cancelled.
     terms = predictor(xp.abs(direction), entrywise(xp.abs, block.x), family.extras).max(0)
@@ -73,4 +78,8 @@ def _count_harm(block: Block, family: AbstractFamily, direction: Point) -> Array
     rise = (slope / positive_or_one(xp.abs(slope).max(0)) * change).sum(0)
     error, live = _NO_MOVE * xp.minimum(terms, 1), block.weight > 0
     harmed = live & (length > error) & ~(rise <= error)  # A slope that overflows is harm.
-    return xp.stack([harmed.any(), (live & (length > _LONG_MOVE)).any()]).astype(slope.dtype)
+    move, escaping, curvature = _moves(block, family, change)
+    gain = curvature * block.weight * move**2
+    return harmed.any().astype(gain.dtype), xp.where(
+        escaping & (move > _LONG_MOVE), gain, -gain
+    ).sum()

@@ -72,10 +72,16 @@ def project(weight: Float[Array, "outputs features"], x: Design) -> Float[Array,
     """`weight @ x.T`. With the rows on the last axis, sums over the outputs are vectorised."""
     weight = xp.asarray(weight, x.dtype)
     if is_sparse(x):
-        return x.matmul(weight.T).T
+        return _transposed(x.matmul(weight.T))
     if len(weight) == 1:  # XLA would transpose `x` for a single output.
         return (x @ weight[0])[None]
-    return (x @ weight.T).T if x.shape[0] == 1 else weight @ x.T  # One row is likely under `vmap`.
+    # BLAS is quicker at this order for a few outputs, and one row is likely to be under `vmap`.
+    few = 2 * len(weight) < x.shape[1] if is_host() else x.shape[0] == 1
+    return _transposed(x @ weight.T) if few else weight @ x.T
+
+
+def _transposed(matrix: Array) -> Array:
+    return xp.ascontiguousarray(matrix.T) if is_host() else matrix.T
 
 
 def project_centred(weight: Array, x: Design, center: Float[Array, " features"]) -> Array:
@@ -92,7 +98,9 @@ def combine(coefficients: Float[Array, "sums rows"], x: Design) -> Float[Array, 
         return x.rmatmul(coefficients.T).T
     if len(coefficients) == 1 and not is_host():  # XLA's kernel for one sum walks `x` by columns.
         return (coefficients.T * x).sum(0, keepdims=True)
-    return coefficients @ x
+    return xp.dot(
+        coefficients, x
+    )  # NumPy's `@` keeps the interpreter's lock if the result is small.
 
 
 def gram(x: Design, weight: Float[Array, " rows"] | None = None) -> Float[Array, "width width"]:

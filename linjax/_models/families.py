@@ -19,7 +19,7 @@ Losses = Float[Array, " rows"]
 # The bias of a class with no rows: its probability underflows, and its loss stays finite.
 _ABSENT = -100.0
 # A guess takes the variance between classes for this share of what it is, lest they separate.
-_HELD_BACK = 0.95
+_HELD_BACK = 0.75
 # From here on, a series gives the probit's curvature with more digits than its formula.
 _PROBIT_TAIL = 20.0
 
@@ -91,7 +91,9 @@ class Logit(AbstractBinomial):
     def start(self, mean: Array, variance: Array, covariance: Array | None) -> Start:
         guess = None if covariance is None else _discriminant_guess(mean, covariance)
         guess = None if guess is None else guess[1:] - guess[:1]
-        return Start(mean, xp.log(mean[1:] / mean[:1]), _entropy(mean), guess)
+        return Start(
+            mean, xp.log(mean[1:] / mean[:1]), _entropy(mean), guess, True, mean.prod() / mean.sum()
+        )
 
 
 @family
@@ -188,7 +190,7 @@ class Poisson(AbstractGLMFamily):
             exposed = covariance[1] / exposure
             weight = covariance[0] / positive_or_one(count) - exposed
             guess = xp.append(weight, bias - weight @ (weight / 2 + exposed))[None]
-        return Start(xp.ones(1), bias[None], loss, guess)
+        return Start(xp.ones(1), bias[None], loss, guess, curvature=count)
 
 
 class _Probabilities(NamedTuple):
@@ -237,7 +239,7 @@ class Softmax(AbstractFamily):
     def start(self, mean: Array, variance: Array, covariance: Array | None) -> Start:
         guess = None if covariance is None else _discriminant_guess(mean, covariance)
         bias = xp.where(mean > 0, xp.log(positive_or_one(mean)), _ABSENT)
-        return Start(mean, bias, _entropy(mean), guess, mean > 0)
+        return Start(mean, bias, _entropy(mean), guess, mean > 0, mean * (1 - mean / mean.sum()))
 
 
 def _scaled(values: Array, mass: Losses | None) -> Array:

@@ -1,0 +1,207 @@
+"""Before the descent: measure the features, and choose an origin, a preconditioner and a start."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from jax.tree_util import Partial
+from jaxtyping import Array, Bool, Float
+
+from .._backend import known, rounded, xp
+from .._data.design import finite_rows
+from .._data.rows import AbstractRows, Block
+from .._numerics.covariance import Blend
+from .._numerics.guarded import positive_or_one
+from .._numerics.moments import Sums, class_sums, target_sums
+from .._numerics.penalty import for_each_feature
+from .._numerics.whitening import Whitening, whiten
+from . import newton
+from .diagonal import Diagonal
+from .factored import Factored, Frame, Layout
+from .family import AbstractFamily, Point, Start
+from .problem import Problem, scores_of
+
+# A column is centred if its mean is this many times its spread. Less costs under a digit, and
+# would let an outlier, which moves the mean, spoil the column for all the other rows.
+_FAR = 4
+
+
+class Task(NamedTuple):
+    """What is asked for, beside the rows.
+
+    Attributes:
+        start: Zeros are replaced by a guess from the moments.
+        l2, l1: One number, or one for each feature. `l1` may be None.
+    """
+
+    family: AbstractFamily
+    start: Point
+    l2: Any
+    l1: Any = None
+    max_steps: Any = None
+    tol: Any = None
+    use_bias: bool = True
+
+    def penalties(self) -> tuple[Array, Array | None]:
+        """`l2` and `l1` for each term. The bias has none."""
+        width = self.start.shape[1] - 1
+        l2 = xp.append(for_each_feature("l2", self.l2, width), 0)
+        return l2, None if self.l1 is None else xp.append(for_each_feature("l1", self.l1, width), 0)
+
+
+class Prepared(NamedTuple):
+    """A problem in the features less `origin`, whose `rows` these are, and its first `state`.
+
+    Attributes:
+        counts: Each class's weight, or one total if there are no classes.
+        finite: Whether the features are.
+        unresolved: The features in a difference that matters, but that rounding hides.
+    """
+
+    rows: AbstractRows
+    origin: Float[Array, " features"]
+    problem: Problem
+    state: newton.State
+    counts: Float[Array, " classes"]
+    finite: Bool[Array, ""]
+    unresolved: Any
+
+
+def with_whitening(rows: AbstractRows, task: Task) -> Prepared:
+    """Prepare for factorised Hessians. The rows' covariance gives the rank, a frame and a guess."""
+    surveyed, copies = (rows, 1) if task.use_bias else (rows.then(_mirrored), 2)
+    sums = target_sums(surveyed, functools.partial(_targets, task.family, rows.size is None))
+    assert sums.targets is not None
+    origin, scale = _units(sums, task.use_bias)
+    whitening = whiten(surveyed, sums, Blend(1.0, task.l2), "preconditioner")
+    frame = _frame(whitening, (sums.anchor[0] - origin) + sums.residual[0], task.use_bias)
+    total, (means, squares, products) = sums.total_weight, sums.targets
+    size = rows.size or max(int(xp.nan_to_num(means[-1] * total / copies)), 1)
+    own = slice(None if rows.size else -1)
+    covariance = products[own] / total @ frame.matrix[:-1, :-1].T if task.use_bias else None
+    start = task.family.start(means[own], squares[own] / total, covariance)
+    if start.guess is not None:
+        start = start._replace(guess=start.guess @ frame.matrix)
+    layout = Layout.of(task.family, size, rows.width + 1, len(task.start))
+
+    def preconditioner(problem: Problem) -> Factored:
+        curvature = positive_or_one(start.curvature * xp.ones(len(task.start)))
+        return Factored.guessed(problem, frame, scale, curvature, layout)
+
+    if not known(~whitening.null.any()):  # No step would remove a start's part in the null space.
+        weight = task.start[:, :-1] * whitening.scale @ whitening.keep / whitening.scale
+        bias = task.start[:, -1:] + (task.start[:, :-1] - weight) @ sums.means.T
+        task = task._replace(start=xp.concatenate([weight, bias], 1))
+    finite = xp.isfinite(sums.residual).all()
+    prepared = _prepared(rows, task, origin, total / copies, start, finite, preconditioner)
+    return prepared._replace(unresolved=whitening.unresolved)
+
+
+def without_whitening(rows: AbstractRows, task: Task) -> Prepared:
+    """Prepare for the diagonal preconditioner, at a cost that follows the stored entries."""
+    sums = target_sums(rows.then(_without_features, width=1), task.family.targets)
+    assert sums.targets is not None
+    total, finite = sums.total_weight, xp.isfinite(sums.residual).all()
+    start = task.family.start(sums.targets.mean, sums.targets.squares / total, None)
+    origin, scale = xp.zeros(rows.width), xp.ones(rows.width)
+    if not rows.sparse:
+        sums = class_sums(rows, 1, "diagonal")
+        origin, scale = _units(sums, task.use_bias)[0], positive_or_one(sums.unit)
+
+    def preconditioner(problem: Problem) -> Diagonal:
+        uniform = ~(problem.l2 > 0).any() & (rows.is_wide and task.l1 is None)
+        return Diagonal.empty(len(task.start), scale, uniform, rows.sparse)
+
+    return _prepared(rows, task, origin, total, start, finite, preconditioner)
+
+
+def _prepared(
+    rows: AbstractRows,
+    task: Task,
+    origin: Array,
+    total_weight: Array,
+    start: Start,
+    finite: Array,
+    preconditioner: Callable[[Problem], newton.Preconditioner],
+) -> Prepared:
+    """The first state: from the task's start or else the guess, with the null model to fall back on."""
+    family, (outputs, terms) = task.family, task.start.shape
+    # Without a bias, only its weights can rule out a class that has no rows.
+    present = (start.present | (not task.use_bias)) & xp.ones(outputs, bool)
+    movable = xp.append(xp.ones(terms - 1, bool), task.use_bias)
+    problem = Problem(family, total_weight, *task.penalties(), present, movable)
+    rows, bias, loss = centred(rows, origin).retained(), start.bias * xp.ones(outputs), start.loss
+    if not task.use_bias:
+        bias, loss = bias * (xp.arange(outputs) >= outputs - family.extras), None
+    null = xp.concatenate([xp.zeros((outputs, terms - 1)), bias[:, None]], 1)
+    if loss is None:
+        loss = rows.sum(_loss, family, null) / total_weight
+    given = with_origin(task.start, -origin)
+    usable = task.start.any() & xp.isfinite(given).all()
+    first = xp.where(usable, given, null if start.guess is None else start.guess)
+    fixed = null * ~(present[:, None] & movable)
+    # With nothing to fit, or a fault in the data, a NaN ends the search at once.
+    classes = (start.shares > 0).sum() >= min(len(start.shares), 2)
+    loss = xp.where(classes & finite & (problem.l2 >= 0).all(), loss, xp.nan)
+    null, first = problem.free(null) + fixed, problem.free(first) + fixed
+    state = newton.begin(problem, null, loss, first, preconditioner(problem))
+    return Prepared(rows, origin, problem, state, start.shares * total_weight, finite, False)
+
+
+def _units(sums: Sums, use_bias: bool) -> tuple[Array, Array]:
+    """An origin for the features, and their root mean square about it."""
+    anchor, mean, spread = sums.anchor[0], sums.means[0], sums.spread()
+    origin = xp.where((xp.abs(mean) > _FAR * spread) & use_bias, anchor, 0)
+    return origin, positive_or_one(xp.hypot(mean - origin, spread))
+
+
+def centred(rows: AbstractRows, origin: Float[Array, " features"]) -> AbstractRows:
+    """The rows less `origin`."""
+    return rows if rows.sparse or known(~origin.any()) else rows.then(Partial(_shifted, origin))
+
+
+def with_origin(point: Point, origin: Float[Array, " features"]) -> Point:
+    """The parameters that give the features the scores that `point` gives them less `origin`."""
+    if known(~origin.any()):
+        return point
+    weight = rounded(point[:, :-1])
+    return xp.concatenate([weight, (point[:, -1] - weight @ origin)[:, None]], 1)
+
+
+def _frame(whitening: Whitening, mean: Float[Array, " features"], use_bias: bool) -> Frame:
+    """The coordinates in which `(x, 1)` is white. A bias that isn't used is a null direction."""
+    factor, full_rank = whitening.factor[0], known(~whitening.null.any())
+    matrix = (factor if full_rank else factor @ whitening.keep) / whitening.scale
+    bias = xp.append(-matrix @ mean, 1) * use_bias
+    matrix = xp.concatenate([xp.concatenate([matrix, xp.zeros_like(mean)[None]]), bias[:, None]], 1)
+    if full_rank and use_bias:
+        return Frame(matrix, None, xp.ones(()))
+    corner = xp.diag(xp.append(xp.zeros_like(mean), not use_bias))
+    return Frame(matrix, xp.pad(factor @ whitening.null, (0, 1)) + corner, xp.ones(()))
+
+
+def _shifted(origin: Array, block: Block) -> Block:
+    return block._replace(x=block.x - xp.asarray(origin, block.x.dtype))
+
+
+def _mirrored(block: Block) -> Block:
+    """The rows and their negatives, whose covariance is the rows' moments about zero."""
+    twice = (None if a is None else xp.concatenate([a, a]) for a in block[1:])
+    return Block(xp.concatenate([block.x, -block.x]), *twice)
+
+
+def _without_features(block: Block) -> Block:
+    """One feature in place of all, which is 0 if they are finite and NaN if not."""
+    return block._replace(x=xp.where(finite_rows(block.x), 0 * block.weight, xp.nan)[:, None])
+
+
+def _targets(family: AbstractFamily, counting: bool, block: Block) -> Array:
+    """Batches don't tell their size. The weighted sum of one more target counts their rows."""
+    targets = family.targets(block)
+    return (
+        xp.concatenate([targets, 1 / positive_or_one(block.weight)[None]]) if counting else targets
+    )
+
+
+def _loss(block: Block, family: AbstractFamily, point: Point) -> Array:
+    return family(scores_of(point, block, family.extras), block) @ block.weight
