@@ -20,8 +20,9 @@ from .rows import AbstractRows, Block, run_stages, spread_over
 T = TypeVar("T")
 Loader = Callable[[], Block]
 
-# A block of this many entries stays in the cache from one product to the next.
-_BLOCK_ENTRIES = 2**19
+# A block of this many entries stays in the last cache from one product to the next. With smaller
+# ones, the threads mostly wait for the interpreter's lock.
+_BLOCK_ENTRIES = 2**21
 # Past the most rows, the vectors of a block leave the cache. Under the least, merging matrices of
 # features by features costs more than making them, unless the block would be of the largest size.
 _MOST_ROWS, _LEAST_ROWS, _LARGEST_BLOCK = 2**15, 2**11, 2**23
