@@ -2,13 +2,11 @@
 
 from typing import Any
 
-import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from .._backend import compiled, float_dtype, is_eager
+from .._backend import dispatched, is_eager, xp
 from .._core.running import explain
-from .._data.inputs import as_array, require_shape, rows_of
+from .._data.inputs import as_array, readable, require_shape, rows_of
 from .._data.limits import require_room
 from .._data.rows import Block
 from .._data.schema import NON_NEGATIVE, Schema
@@ -49,23 +47,24 @@ def _read(table: Any) -> Any:
         raise ValueError(f"table has shape {counts.shape}, but must not be empty.")
     if is_eager():
         explain(Schema(counts.shape[1], None, NON_NEGATIVE), rows_of(Block(counts)))
-        if not np.any(counts):
+        if not readable(counts).any():
             raise ValueError("Every count in the table is zero.")
-    return counts.astype(float_dtype())
+    return counts
 
 
 def _joint(counts: Array) -> Array:
-    return counts / counts.sum() * jnp.where(NON_NEGATIVE.contains(counts).all(), 1, jnp.nan)
+    counts = xp.asarray(counts, float)
+    return counts / counts.sum() * xp.where(NON_NEGATIVE.contains(counts).all(), 1, xp.nan)
 
 
-@compiled
+@dispatched
 def _cross_coefficients(counts: Array) -> Array:
     joint = _joint(counts)
     return (joint / positive_or_one(joint.sum(0))) @ joint.T
 
 
-@compiled
+@dispatched
 def _deviations(counts: Array) -> Array:
     joint = _joint(counts)
     p, r = joint.sum(1, keepdims=True), joint.sum(0)
-    return jnp.where((p == 0) | (r == 0), 0, joint / positive_or_one(r) / positive_or_one(p) - 1)
+    return xp.where((p == 0) | (r == 0), 0, joint / positive_or_one(r) / positive_or_one(p) - 1)

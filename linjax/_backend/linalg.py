@@ -42,6 +42,16 @@ def eigh(matrix: Any) -> tuple[Any, Any]:
     return _by_numpy_name("eigh", matrix)
 
 
+def leading_eigenvectors(matrix: Any, count: int) -> Any:
+    """Those of the `count` largest eigenvalues, largest first. The host finds no others."""
+    size = len(matrix)
+    if is_host() and np.isfinite(matrix).all():
+        vectors = scipy.linalg.eigh(matrix, subset_by_index=(size - count, size - 1))[1]
+        if vectors.shape[1] == count:  # LAPACK may find too few of a large tie.
+            return vectors[:, ::-1]
+    return eigh(matrix)[1][:, : -count - 1 : -1]
+
+
 def svd(matrix: Any) -> tuple[Any, Any, Any]:
     """The thin singular value decomposition `u diag(s) vh`."""
     return _by_numpy_name("svd", matrix, full_matrices=False)

@@ -36,8 +36,6 @@ class Options(NamedTuple):
 
     max_steps: Any = None
     tol: Any = None
-    sums: Sums | None = None
-    """For logistic regression: the rows' pooled class sums, if they are already known."""
 
 
 class AbstractModel(eqx.Module):

@@ -1,28 +1,36 @@
-"""Stacks of like pytrees, such as models, and one piece of work on the rows for each of them."""
+"""Work that is repeated: for each of a stack of like pytrees, and on chosen rows.
 
+Arrays that have values take it in turn, each piece at its own size. A trace needs one shape for
+all, so it loops or batches, and gives weight 0 to the rows that are left out.
+"""
+
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Array, Bool, Int
 
-from .._backend import Boxed
+from .._backend import Boxed, float_dtype, in_threads, is_eager, xp
+from .design import Design
 from .host import HostRows
 from .rows import AbstractRows
 
 T = TypeVar("T")
 
-# About how many numbers the items of one batch may hold between them.
+# About how many numbers the items of one batch, or the results of one run of rows, may hold.
 _BATCH_ENTRIES = 2**24
-# About how many rows of a block each item has a copy of.
+_RUN_ENTRIES = 2**20
+# About how many rows of a block each item of a batch has a copy of.
 _BLOCK_ROWS = 4096
 
 
 def stack(items: Sequence[T]) -> T:
-    """Concrete pytrees as one with a leading axis. NumPy does it, since that compiles nothing."""
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *map(Boxed, items)).value
+    """Like pytrees of concrete arrays, as one with a leading axis."""
+    return jax.tree.map(lambda *leaves: np.array(leaves), *map(Boxed, items)).value
 
 
 def item(stacked: T, index: Any) -> T:
@@ -32,35 +40,103 @@ def item(stacked: T, index: Any) -> T:
 
 def unstack(stacked: T) -> list[T]:
     """The pytrees of a concrete stack."""
-    stacked = jax.device_get(Boxed(stacked)).value
-    return [item(stacked, i) for i in range(_length(stacked))]
+    leaves, structure = jax.tree.flatten(Boxed(stacked))
+    return [structure.unflatten(one).value for one in zip(*map(np.asarray, leaves), strict=True)]
 
 
-def _length(stacked: Any) -> int:
-    return len(next(filter(eqx.is_array, jax.tree.leaves(stacked))))
+def mapped(function: Callable[[Any], T], stacked: Any) -> T:
+    """`jax.vmap(function)(stacked)`, on either back end."""
+    if is_eager():
+        return stack([function(one) for one in unstack(stacked)])
+    return jax.vmap(lambda one: Boxed(function(one.value)))(Boxed(stacked)).value
 
 
 def each(
-    rows: AbstractRows, function: Callable[[Any], T], stacked: Any, *, batched: bool = True
+    rows: AbstractRows,
+    function: Callable[[Any], T],
+    stacked: Any,
+    *,
+    batched: bool = True,
+    threads: bool = False,
+    needed: Bool[Array, " items"] | None = None,
 ) -> T:
     """Stack `function(item)`, which makes passes over `rows`, for the items of a stack.
 
-    Host rows take them in turn. Traced rows take them under `vmap`, so that they share each pass,
-    in as few equal batches as keep the memory small; or in turn too, if not `batched`.
+    Args:
+        batched: Whether a trace takes them under `vmap`, so that they share each pass, in as few
+            equal batches as keep the memory small.
+        threads: Whether the host's threads take an item each, and not a share of each pass.
+        needed: The items to work on. The others get the result of the first of those.
     """
-    if isinstance(rows, HostRows):
-        return stack([function(one) for one in unstack(stacked)])
-    count = _length(stacked)
+    count = len(jax.tree.leaves(Boxed(stacked))[0])
+    if is_eager():
+        source = _sources(np.ones(count, bool) if needed is None else needed)
+        distinct, places = np.unique(source, return_inverse=True)
+        items = unstack(stacked if len(distinct) == count else item(stacked, distinct))
+        threads = threads and rows.size is not None  # Batches have one reader at a time.
+        results = in_threads(function, items) if threads else list(map(function, items))
+        return stack([results[place] for place in places])
+    if needed is not None:
+        stacked = item(jax.tree.map(jnp.asarray, Boxed(stacked)).value, _sources(needed))
     entries = (min(rows.size or 0, _BLOCK_ROWS) + rows.width * (not rows.is_wide)) * rows.width
     most = max(_BATCH_ENTRIES // entries, 1) if batched else 1
     size = max(size for size in range(1, min(most, count) + 1) if count % size == 0)
-
-    def boxed(one: Boxed[Any]) -> Boxed[T]:
-        return Boxed(function(one.value))
-
     if size == count:
-        return jax.vmap(boxed)(Boxed(stacked)).value
+        return mapped(function, stacked)
+    results = lax.map(
+        lambda one: Boxed(function(one.value)),
+        Boxed(stacked),
+        batch_size=size if size > 1 else None,
+    )
     # JAX 0.10 can't transpose a scan with an unused result, unless a barrier makes its zeros real.
-    return lax.optimization_barrier(
-        lax.map(boxed, Boxed(stacked), batch_size=size if size > 1 else None)
-    ).value
+    return lax.optimization_barrier(results).value
+
+
+def _sources(needed: Any) -> Any:
+    arrays = needed.__array_namespace__()
+    return arrays.where(needed, arrays.arange(len(needed)), needed.argmax())
+
+
+def in_runs(function: Callable[[Design], Array], x: Design, width: int) -> Array:
+    """`function(x)`, which makes `width` numbers for each row on the way to its result.
+
+    The host takes a run of rows at a time, so that those stay few. XLA fuses them away.
+    """
+    length = max(_RUN_ENTRIES // width, 1)
+    if not is_eager() or len(x) <= length:
+        return function(x)
+    return np.concatenate([function(x[i : i + length]) for i in range(0, len(x), length)])
+
+
+def counted(rows: Any, counts: Int[Array, " rows"], most: int | None = None) -> AbstractRows:
+    """Each row as many times as `counts` says. A trace gathers them, given the `most` there are."""
+    if isinstance(rows, HostRows):
+        index = np.flatnonzero(counts)
+        return rows.pick(index if counts.dtype == bool else index.repeat(counts[index]))
+    weight = jnp.ones((), float_dtype()) if rows.data.weight is None else rows.data.weight
+    rows = dataclasses.replace(rows, data=rows.data._replace(weight=weight * counts))
+    if most is None:
+        return rows
+    return rows.take(jnp.flatnonzero(counts, size=most), xp.arange(most) < (counts > 0).sum())
+
+
+def pair_picker(
+    rows: AbstractRows, num_classes: int, *, same_size: bool
+) -> Callable[[Int[Array, "2"]], AbstractRows]:
+    """A function from two classes to rows that hold theirs, and as few others as it can pick.
+
+    With `same_size`, other rows fill each set up to the size of the largest.
+    """
+    if not isinstance(rows, HostRows) or rows.size is None or rows.soft:
+        return lambda pair: rows
+    labels = rows.data.y
+    of_class = [np.flatnonzero(labels == k) for k in range(num_classes)]
+    least = max(sum(sorted(map(len, of_class))[-2:]) * same_size, 1)
+
+    def pick(pair: Any) -> AbstractRows:
+        index = np.concatenate([of_class[k] for k in pair])
+        if (lacking := least - len(index)) > 0:
+            index = np.r_[index, np.flatnonzero(~np.isin(labels[:least], pair))[:lacking]]
+        return rows.pick(np.sort(index, kind="stable"))
+
+    return pick

@@ -5,22 +5,25 @@ from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from .._backend import as_result, compiled, epsilon, float_dtype
+from .._backend import as_result, dispatched, epsilon, float_dtype, scan, xp
 from .._core.keywords import read_keywords
 from .._core.model import AbstractModel, Options, replace, require_components, require_count
 from .._core.running import per_row
-from .._core.solution import Solution, conclude, data_status
-from .._data.inputs import as_array, is_batches, read_rows, require_shape
+from .._core.solution import Solution, Status, conclude, data_status, first_of
+from .._data.design import Design
+from .._data.inputs import as_design, is_batches, read_rows, require_shape
 from .._data.limits import require_room
+from .._data.names import aligned
 from .._data.rows import AbstractRows
 from .._data.schema import NON_NEGATIVE, Schema
 from .._numerics import tables
-from .._numerics.guarded import positive_or_one
+from .._numerics.guarded import positive_or_one, root
+from .._numerics.lobpcg import MAX_STEPS
 from .._numerics.profiles import inverse_root, low_rank_loss, principal, signs
+from .._numerics.tables import Span, Table
 
 # Rows carry their positions as floats, and float32 counts exactly up to here.
 _MAX_ROWS = 2**24
@@ -50,29 +53,28 @@ class Points(eqx.Module):
     @property
     def _schema(self) -> Schema:
         """Of a point of the other kind, which has a count for each of these."""
-        return Schema(self.masses.shape[-1], None, NON_NEGATIVE)
+        return Schema(self.masses.shape[-1], None, NON_NEGATIVE, sparse=True)
 
     @property
+    @dispatched
     def contributions(self) -> Float[Array, "points components"]:
         """Each point's share of each axis's eigenvalue."""
         return self.masses[:, None] * self.scores**2
 
     @property
+    @dispatched
     def squared_cosines(self) -> Float[Array, "points components"]:
         """Each axis's share of each point's inertia."""
         return (self.masses / positive_or_one(self.inertias))[:, None] * self.coordinates**2
 
-    def _departures(self, counts: Float[Array, "others points"]) -> Float[Array, "others points"]:
-        """Profiles less the mean profile. Counts at points that were empty are left out."""
-        counts *= self.masses != 0
-        totals = counts.sum(1, keepdims=True)
-        return jnp.where(totals == 0, 0, counts / positive_or_one(totals) - self.masses)
+    def _place(self, counts: Design) -> Float[Array, "others components"]:
+        """The mean of these points' scores, by each other point's counts."""
+        x, totals = tables.profiles(counts, self.masses)
+        placed = tables.along(x, self.masses, self.scores.T * root(self.masses))
+        return xp.where(totals == 0, 0, placed).T
 
-    def _place(self, counts: Float[Array, "others points"]) -> Float[Array, "others components"]:
-        return self._departures(counts) @ self.scores
-
-    def _fit_of(self, counts: Float[Array, "others points"]) -> Float[Array, "others components"]:
-        distances = ((self._departures(counts) * inverse_root(self.masses)) ** 2).sum(1)
+    def _fit_of(self, counts: Design) -> Float[Array, "others components"]:
+        distances = tables.squared_distances(tables.profiles(counts, self.masses)[0], self.masses)
         return self._place(counts) ** 2 / positive_or_one(distances)[:, None]
 
 
@@ -140,20 +142,26 @@ class CorrespondenceAnalysis(AbstractModel):
         self, X: Any, y: Any, sample_weight: Any, keywords: Mapping[str, Any], fitting: bool = True
     ) -> tuple[AbstractRows, dict[str, Any]]:
         """Each row has parameters of its own, so it takes its position along as an offset."""
-        checked = read_keywords(type(self).__name__, self._keywords, keywords)
         if is_batches(X, y):
             raise TypeError(
                 "CorrespondenceAnalysis has coordinates for each row, so it takes the table as one "
-                "array, which may be memory-mapped, and not as batches."
+                "array, which may be sparse or memory-mapped, and not as batches."
             )
-        table, shape = as_array("X", X), (self.rows.masses.shape[-1], self._schema.width)
-        require_shape("X", table, shape, f"{shape}: the model's num_rows and num_columns")
-        position = np.arange(len(table))
-        return read_rows(self._schema, table, y, sample_weight, position, fitting=fitting), checked
+        checked = read_keywords(type(self).__name__, self._keywords, keywords)
+        shape, names = (self.rows.masses.shape[-1], self._schema.width), self.feature_names
+        table = X if hasattr(X, "shape") else as_design(X)
+        if table.shape[:1] != shape[:1] or names is None:  # Named columns are found by name.
+            require_shape("X", table, shape, f"{shape}: the model's num_rows and num_columns")
+        position = np.arange(shape[0])
+        rows = read_rows(
+            self._schema, table, y, sample_weight, position, fitting=fitting, names=names
+        )
+        return rows, checked
 
     # The map
 
     @property
+    @dispatched
     def total_inertia(self) -> Float[Array, ""]:
         """Chi-square over the table's total: the sum of all the eigenvalues, kept or not."""
         return self.columns.inertias.sum(-1)
@@ -215,10 +223,10 @@ class CorrespondenceAnalysis(AbstractModel):
         return self._of_columns(Points._fit_of, columns)
 
     def _of_rows(self, method: Callable[..., Array], rows: Any) -> Array:
-        return per_row(method, self.columns, rows)
+        return per_row(method, self.columns, aligned(rows, self.feature_names))
 
     def _of_columns(self, method: Callable[..., Array], columns: Any) -> Array:
-        counts, size = as_array("columns", columns), self.rows._schema.width
+        counts, size = as_design(columns), self.rows._schema.width
         meaning = f"(..., {size}), with each column's counts along the last axis, as in table.T"
         require_shape("columns", counts, (..., size), meaning)
         return per_row(method, self.rows, counts)
@@ -231,11 +239,9 @@ class CorrespondenceAnalysis(AbstractModel):
 
     # The loss
 
-    def _products(self, rows: AbstractRows, margin: tables.Margin) -> tables.Products:
-        return rows.sum(tables.products, margin, self.rows.coordinates)
-
     def _loss(self, rows: AbstractRows) -> Float[Array, ""]:
-        return _loss_of(self._products(rows, rows.sum(tables.margin)))
+        cross, gram = Table.of(rows).products(self.rows.coordinates)
+        return low_rank_loss((cross**2).sum(), gram)
 
     def _trainable(self) -> Any:
         frozen = jax.tree.map(lambda _: False, self)
@@ -244,45 +250,37 @@ class CorrespondenceAnalysis(AbstractModel):
     # The exact solution
 
     def _solve(self, rows: AbstractRows, options: Options) -> Solution[Self]:
-        rows = tables.for_several_passes(rows)
-        margin = rows.sum(tables.margin)
-        span, inertias = tables.leading_span(rows, margin, len(self.eigenvalues))
-        return self._on_axes(tables.project(rows, margin, span), margin, span, inertias)
+        table, limit = Table.of(rows), MAX_STEPS if options.max_steps is None else options.max_steps
+        return self._on_axes(table, *table.leading_span(len(self.eigenvalues), limit))
 
     def _finish(self, rows: AbstractRows) -> Self:
         """The loss fixes `F` only up to a rotation."""
-        margin = rows.sum(tables.margin)
-        span, inertias = tables.span_of(self._products(rows, margin))
-        return self._on_axes(tables.project(rows, margin, span), margin, span, inertias).model
+        table = Table.of(rows)
+        cross = table.products(self.rows.coordinates)[0]
+        return self._on_axes(table, principal(cross.T, len(cross)).left.T, 0, True).model
 
-    @compiled
-    def _on_axes(
-        self, rows: tables.Projection, margin: tables.Margin, span: Array, inertias: Array
-    ) -> Solution[Self]:
-        """The singular vectors of the standardised residuals, over the roots of the masses."""
-        noise = epsilon() * jnp.sqrt(1 + inertias.sum())
-        eigenvalues, left, stretch, right = principal(rows.along, span.shape[1], noise)
-        row_scores = left * inverse_root(rows.masses)[:, None]
-        column_scores = span @ right * inverse_root(margin.masses)[:, None]
-        sign = signs(column_scores)
+    def _on_axes(self, table: Table, span: Span, steps: Any, converged: Any) -> Solution[Self]:
+        """The principal axes of the rows within an orthonormal `span`."""
+        along, p, row_inertias = table.project(span)
+        inertias = table.column_inertias()
+        noise = epsilon() * xp.sqrt(1 + inertias.sum())
+        eigenvalues, left, stretch, right = principal(along, len(span), noise, p)
+        columns = span.T @ right * inverse_root(table.r)[:, None]
+        rows, sign = xp.where(p[:, None] == 0, 0, left), signs(columns)
         model = replace(
             self,
-            rows=Points(row_scores @ stretch * sign, row_scores * sign, *rows[1:]),
-            columns=Points(
-                column_scores @ stretch.T * sign, column_scores * sign, margin.masses, inertias
-            ),
+            rows=Points(rows @ stretch * sign, rows * sign, p, row_inertias),
+            columns=Points(columns @ stretch.T * sign, columns * sign, table.r, inertias),
             eigenvalues=eigenvalues,
         )
-        total = margin.totals.sum()
-        status = data_status(margin.weight[None] * (total != 0), jnp.isfinite(total))
-        return conclude(model, -(eigenvalues**2).sum(), status)
+        status = data_status(
+            table.weight[None] * (table.total != 0),
+            xp.isfinite(table.total),
+            otherwise=first_of((converged, Status.converged), otherwise=Status.max_steps),
+        )
+        return conclude(model, -(eigenvalues**2).sum(), status, steps)
 
 
-@compiled
-def _loss_of(products: tables.Products) -> Float[Array, ""]:
-    return low_rank_loss((products.cross**2).sum(), products.gram)
-
-
-@compiled
+@dispatched
 def _squared_distances(points: Float[Array, "points axes"]) -> Float[Array, "points points"]:
-    return jax.lax.map(lambda point: ((points - point) ** 2).sum(1), points)
+    return scan(lambda _, point: (None, ((points - point) ** 2).sum(1)), None, points)[1]

@@ -8,54 +8,44 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import Partial
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float
 
-from .._backend import WORKERS, Boxed, compiled, epsilon, float_dtype, in_threads
+from .._backend import WORKERS, Boxed, dispatched, epsilon, known, xp
 from .._core.model import (
     AbstractClassifier,
     AbstractClosedForm,
+    AbstractLinearClassifier,
     AbstractProbabilisticClassifier,
     Options,
     replace,
 )
 from .._core.running import per_row
 from .._core.solution import Solution, conclude, data_status, worst
-from .._data.host import HostRows
+from .._data.design import Design, project
 from .._data.limits import require_room
-from .._data.rows import AbstractRows, Block
+from .._data.rows import AbstractRows
 from .._data.schema import NON_NEGATIVE, Classes, Schema
-from .._data.stacks import each, item, stack, unstack
-from .._numerics.guarded import positive_or_one
-from .._numerics.moments import Scatter, class_sums
-from .._numerics.regrouping import regrouped
+from .._data.stacks import each, in_runs, mapped
+from .._numerics.moments import Scatter, Sums, class_sums
 from . import linear
-from .logistic import LogisticRegression
 from .priors import ABSENT
 
 T = TypeVar("T")
 
 # The most entries of the classes' scatters that members share.
-_MAX_SHARED = 2**21
+_MAX_SHARED = 2**23
 
-Margins = Float[Array, "rows members"]
+Margins = Float[Array, "members rows"]
+Scores = Float[Array, "classes rows"]
 Sides = Bool[Array, "2 classes"]
 """The classes on a member's negative side, and those on its positive side."""
-
-
-class _Roster(NamedTuple):
-    """Which members have work to do. The others repeat one that has, so that none meets 0/0."""
-
-    active: Bool[Array, " members"]
-    source: Int[Array, " members"]
 
 
 class AbstractEnsemble(AbstractClassifier):
     """Two-class members, each of which separates some classes from some others.
 
-    A member with no rows on one side is left as it was, and has no say.
+    A member with no rows on one side is not fitted, and has no say.
     """
 
     members: eqx.AbstractVar[Any]
@@ -69,11 +59,19 @@ class AbstractEnsemble(AbstractClassifier):
     def _sides(self) -> Bool[np.ndarray, "members 2 classes"]: ...
 
     @abc.abstractmethod
-    def _combined(self, margins: Margins) -> Float[Array, "rows classes"]:
+    def _splitter(self, rows: AbstractRows) -> Callable[[Sides], AbstractRows]:
+        """A function that gives a member's rows, labelled by their side."""
+
+    @abc.abstractmethod
+    def _side_sums(self, sums: Sums, sides: Sides) -> Sums:
+        """The moments of a member's two sides, from those of the classes."""
+
+    @abc.abstractmethod
+    def _combined(self, margins: Margins) -> Scores:
         """The classes' scores."""
 
     @abc.abstractmethod
-    def _coupled(self, margins: Margins) -> Float[Array, "rows classes"]:
+    def _coupled(self, margins: Margins) -> Scores:
         """Log probabilities up to a constant for each row, if the margins are log odds."""
 
     @abc.abstractmethod
@@ -92,34 +90,38 @@ class AbstractEnsemble(AbstractClassifier):
 
     @property
     def _keywords(self) -> Mapping[str, Any]:
-        return self.members._keywords
+        return {name: value for name, value in self.members._keywords.items() if name != "offset"}
 
     # Scores
 
     @property
-    def _present(self) -> Bool[Array, " classes"]:
-        return ~(self.absent > 0)
+    def _present(self) -> Bool[Array, "classes 1"]:
+        return ~(self.absent[:, None] > 0)
 
-    def _margins(self, x: Float[Array, "rows features"]) -> Margins:
-        """How far each member favours its positive side."""
+    def _predictor(self) -> "_Predictor":
+        members = self.members
+        if not isinstance(members, AbstractLinearClassifier):
+            return _Predictor(self)
+        if has_weight_leaves(members):
+            return _Predictor(self, members.weight[:, 0], members.bias)
+        return _Predictor(self, *mapped(lambda member: (member.weight[0], member.bias), members))
 
-        def margin(member: Boxed[Any]) -> Array:
-            return jnp.diff(member.value._contrasts(x))[:, 0]
+    def _scores(self, x: Design) -> Float[Array, "rows classes"]:
+        return self._predictor()._scores(x)
 
-        return jax.vmap(margin, out_axes=1)(Boxed(self.members))
+    def _contrasts(self, x: Design) -> Float[Array, "rows classes"]:
+        return self._predictor()._contrasts(x)
 
-    def _scores(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
-        return jnp.where(self._present, self._combined(self._margins(x)), ABSENT)
+    def _class_scores(self, margins: Margins) -> Scores:
+        return xp.where(self._present, self._combined(margins), ABSENT)
 
-    def _contrasts(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
-        scores = self._scores(x)
-        if not hasattr(self.members, "predict_proba"):
-            return scores
-        # No class is likelier than the predicted one, even where rounding or a cycle would have it.
-        coupled = jnp.where(self._present, self._coupled(self._margins(x)), ABSENT)
-        best = scores == scores.max(1, keepdims=True)
-        level = jnp.where(best, coupled, -jnp.inf).max(1, keepdims=True)
-        return jnp.where(best, coupled - level, jnp.minimum(coupled - level, -4 * epsilon()))
+    def _log_odds(self, margins: Margins) -> Scores:
+        """No class is likelier than the predicted one, even where rounding or a cycle has it so."""
+        scores = self._class_scores(margins)
+        coupled = xp.where(self._present, self._coupled(margins), ABSENT)
+        best = scores == scores.max(0)
+        coupled = coupled - xp.where(best, coupled, -xp.inf).max(0)
+        return xp.where(best, coupled, xp.minimum(coupled, -4 * epsilon()))
 
     def _if_members_have(self, method: str) -> Callable[[ArrayLike], Array]:
         getattr(self.members, method)
@@ -137,37 +139,37 @@ class AbstractEnsemble(AbstractClassifier):
 
     def undecided(self, X: Float[ArrayLike, "*batch features"]) -> Bool[Array, "*batch"]:
         """Where the members' verdicts name no single class, and `predict` goes by their margins."""
-        return per_row(_undecided, self, X)
+        return per_row(_Predictor.undecided, self, X)
 
     # Each member's own problem
 
-    def _rows_of(self, rows: AbstractRows, sides: Sides) -> AbstractRows:
-        if not self._drops_rows or self.num_classes == 2:
-            return rows.then(Partial(_relabel, sides))
-        if isinstance(rows, HostRows) and rows.size is not None and not rows.soft:
-            keep = np.isin(rows.data.y, np.flatnonzero(sides.any(0)), kind="sort")
-            rows = rows.subset(keep) if keep.any() else rows
-        return rows.then(Partial(_restrict, sides, self.members._schema))
-
-    def _each(
-        self, rows: AbstractRows, roster: _Roster, work: Callable[..., T], *stacked: Any
-    ) -> T:
-        """Stack `work(member, its rows, *its part of stacked)`."""
+    def _each(self, rows: AbstractRows, active: Array, work: Callable[..., T], *stacked: Any) -> T:
+        """Stack `work(member, its rows, *its part of stacked)` for the `active` members."""
+        rows_of = self._splitter(rows)
 
         def one(task: Any) -> T:
             member, sides, *parts = task
-            return work(member, self._rows_of(rows, sides), *parts)
+            return work(member, rows_of(sides), *parts)
 
+        # Many members with few rows each keep the threads busier than one's passes do.
+        threads = self._drops_rows and len(active) >= 4 * WORKERS
         tasks = (self.members, self._sides, *stacked)
-        if isinstance(rows, HostRows):
-            tasks, source = unstack(tasks), roster.source.tolist()
-            # Many members with few rows each keep the threads busier than one's passes do.
-            many = self._drops_rows and rows.size is not None and len(tasks) >= 4 * WORKERS
-            working = sorted(set(source))
-            done = (in_threads if many else map)(one, [tasks[index] for index in working])
-            results = dict(zip(working, done, strict=True))
-            return stack([results[index] for index in source])
-        return each(rows, one, item(jax.device_put(Boxed(tasks)).value, roster.source))
+        return each(rows, one, tasks, threads=threads, needed=active)
+
+    def _with_both_sides(self, present: Bool[Array, " classes"]) -> Bool[Array, " members"]:
+        return (self._sides & present).any(2).all(1)
+
+    def _with_rows(self, counts: Float[Array, " classes"]) -> Bool[Array, " members"]:
+        """A minibatch may lack a side, and its loss counts unless the fit lacked that side too."""
+        fitted = self._with_both_sides((counts != 0) | (self.absent == 0))
+        return fitted & (self._sides & (counts != 0)).any((1, 2))
+
+    def _with_members(self, members: Any, counts: Float[Array, " classes"]) -> Self:
+        """The fitted scheme. A member that lacks a side stays as it was, if it has that shape."""
+        active, new, old = self._with_both_sides(counts != 0), Boxed(members), Boxed(self.members)
+        if not known(active.all()) and _shapes(new) == _shapes(old):
+            members = jax.tree.map(lambda a, b: xp.where(active, a.T, b.T).T, new, old).value
+        return replace(self, members=members, absent=(counts == 0).astype(counts.dtype))
 
     # The loss and the exact solution
 
@@ -178,63 +180,98 @@ class AbstractEnsemble(AbstractClassifier):
             resolved = member._resolve(rows, keywords)
             return {k: v for k, v in resolved.items() if k not in keywords or v is not keywords[k]}
 
-        roster = _with_rows(self._sides, linear.class_weights(rows, self.num_classes), self.absent)
-        return keywords | {"own": self._each(rows, roster, own)}
+        counts = linear.class_weights(rows, self.num_classes)
+        return keywords | {"own": self._each(rows, self._with_rows(counts), own)}
 
     def _loss(self, rows: AbstractRows, *, own: Any, **keywords: Any) -> Float[Array, ""]:
         counts = linear.class_weights(rows, self.num_classes)
-        roster = _with_rows(self._sides, counts, self.absent)
+        active = self._with_rows(counts)
         losses = self._each(
-            rows, roster, lambda member, rows, own: member._loss(rows, **keywords | own), own
+            rows, active, lambda member, rows, own: member._loss(rows, **keywords | own), own
         )
-        return _total(losses, roster, counts)
+        return losses @ active + 0 * counts.sum()  # A bad label spoils it, whoever has the row.
 
     def _solve(
         self, rows: AbstractRows, options: Options, *, own: Any, **keywords: Any
     ) -> Solution[Self]:
         sums = class_sums(rows, self.num_classes, kind) if (kind := self._shared(rows)) else None
         counts = linear.class_weights(rows, self.num_classes) if sums is None else sums.counts
-        roster = _with_both_sides(self._sides, counts)
+        active = self._with_both_sides(counts != 0)
 
         def solve(member: Any, rows: AbstractRows, own: dict[str, Any], sides: Sides) -> Solution:
             if sums is None:
                 return member._solve(rows, options, **keywords | own)
-            if isinstance(member, LogisticRegression):
-                known = options._replace(sums=regrouped(sums, sides, pooled=True))
-                return member._solve(rows, known, **keywords)
-            settled = {name: (keywords | own)[name] for name in keywords}
-            two = regrouped(sums, sides, pooled=member._scatter == "pooled")
-            return member._from_sums(two, rows, **settled)
+            settled = {name: own.get(name, value) for name, value in keywords.items()}
+            return member._from_sums(self._side_sums(sums, sides), rows, **settled)
 
-        solutions = self._each(rows, roster, solve, own, self._sides)
-        return _concluded(Boxed((self, solutions)), roster, counts).value
+        fits = self._each(rows, active, solve, own, self._sides)
+        return conclude(
+            self._with_members(fits.model, counts),
+            fits.loss @ active,
+            data_status(counts, True, otherwise=worst(fits.status)),
+            fits.steps.max(),
+            None if fits._columns is None else fits._columns.any(0),
+        )
 
     def _shared(self, rows: AbstractRows) -> Scatter | None:
         """The scatter for one pass over the classes, if it gives every member its moments."""
-        logistic = isinstance(self.members, LogisticRegression)
-        if (
-            rows.soft
-            or rows.is_wide
-            or not (logistic or isinstance(self.members, AbstractClosedForm))
-        ):
+        if rows.soft or rows.sparse or not isinstance(self.members, AbstractClosedForm):
             return None
-        needed = "pooled" if logistic else self.members._scatter
+        needed = self.members._scatter
         if needed == "diagonal":
             return needed
-        if needed == "pooled" and not self._drops_rows and rows.width**2 <= _MAX_SHARED:
-            return needed
-        return "per_class" if self.num_classes * rows.width**2 <= _MAX_SHARED else None
+        kind = "per_class" if self._drops_rows else needed
+        entries = rows.width**2 * (self.num_classes if kind == "per_class" else 1)
+        return kind if entries <= _MAX_SHARED and not rows.is_wide else None
 
     def _finish(self, rows: AbstractRows, *, own: Any, **keywords: Any) -> Self:
         counts = linear.class_weights(rows, self.num_classes)
-        roster = _with_both_sides(self._sides, counts)
+        active = self._with_both_sides(counts != 0)
         members = self._each(
-            rows, roster, lambda member, rows, own: member._finish(rows, **keywords | own), own
+            rows, active, lambda member, rows, own: member._finish(rows, **keywords | own), own
         )
-        return _with_members(Boxed((self, members)), roster, counts).value
+        return self._with_members(members, counts)
 
     def _trainable(self) -> Any:
         return replace(jax.tree.map(lambda _: False, self), members=self.members._trainable())
+
+
+class _Predictor(NamedTuple):
+    """A scheme, with its members' hyperplanes if they have them: one product then scores all."""
+
+    scheme: AbstractEnsemble
+    weight: Float[Array, "members features"] | None = None
+    bias: Float[Array, "members 1"] | None = None
+
+    @property
+    def _schema(self) -> Schema:
+        return self.scheme._schema
+
+    def _margins(self, x: Design) -> Margins:
+        """How far each member favours its positive side."""
+        if self.weight is not None:
+            return project(self.weight, x) + self.bias
+        return mapped(lambda member: xp.diff(member._contrasts(x))[:, 0], self.scheme.members)
+
+    def _by(self, rule: Callable[[Margins], Array], x: Design) -> Array:
+        width = self.scheme.num_classes ** (2 if self.scheme._drops_rows else 1)
+        return in_runs(lambda x: rule(self._margins(x)).T, x, width)
+
+    def _scores(self, x: Design) -> Float[Array, "rows classes"]:
+        return self._by(self.scheme._class_scores, x)
+
+    def _contrasts(self, x: Design) -> Float[Array, "rows classes"]:
+        if hasattr(self.scheme.members, "predict_proba"):
+            return self._by(self.scheme._log_odds, x)
+        return self._scores(x)
+
+    def undecided(self, x: Design) -> Bool[Array, " rows"]:
+        return self._by(lambda f: self.scheme._undecided(f) | xp.isnan(f).any(0), x)
+
+
+def has_weight_leaves(model: Any) -> bool:
+    """Whether a model is linear and holds its `weight` and `bias` as they are."""
+    return isinstance(model, AbstractLinearClassifier) and "weight" in vars(model)
 
 
 def initial(binary_model: Any, count: int, num_classes: int) -> tuple[Any, Array]:
@@ -251,71 +288,15 @@ def initial(binary_model: Any, count: int, num_classes: int) -> tuple[Any, Array
         )
     size = sum(leaf.size for leaf in jax.tree.leaves(Boxed(binary_model)))
     require_room("The members' parameters", (count, size), "Fit one model to all the classes.")
-    members = _repeated(Boxed(binary_model), count=count).value
-    return members, jax.device_put(np.zeros(num_classes, float_dtype()))
+    return _repeated(binary_model, count, num_classes)
 
 
-@compiled
-def _repeated(model: Boxed[Any], *, count: int) -> Boxed[Any]:
-    return jax.tree.map(lambda leaf: jax.lax.broadcast(leaf, (count,)), model)
+@dispatched
+def _repeated(model: Any, count: int, num_classes: int) -> tuple[Any, Array]:
+    members = jax.tree.map(lambda leaf: xp.repeat(leaf[None], count, 0), Boxed(model))
+    return members.value, xp.zeros(num_classes)
 
 
-def _undecided(model: AbstractEnsemble, x: Array) -> Bool[Array, " rows"]:
-    margins = model._margins(x)
-    return model._undecided(margins) | jnp.isnan(margins).any(1)
-
-
-def _relabel(sides: Sides, block: Block) -> Block:
-    """Label the rows by their side. The features stay as they are, so that members share them."""
-    if block.y.ndim == 2:
-        return block._replace(y=block.y @ sides.T.astype(block.y.dtype))
-    return block._replace(y=sides[1][block.y].astype(jnp.int32))
-
-
-def _restrict(sides: Sides, schema: Schema, block: Block) -> Block:
-    """Also delete the rows that are on neither side. A soft label counts by its share on them."""
-    y = _relabel(sides, block).y
-    if y.ndim == 1:
-        return schema(block._replace(y=y, weight=block.weight * sides.any(0)[block.y]))
-    share = y.sum(1) / positive_or_one(block.y.sum(1))
-    y = y / positive_or_one(share)[:, None]
-    return schema(block._replace(y=y, weight=block.weight * share))
-
-
-def _roster(active: Bool[Array, " members"]) -> _Roster:
-    return _Roster(active, jnp.where(active, jnp.arange(len(active)), active.argmax()))
-
-
-@compiled
-def _with_both_sides(sides: Any, counts: Array) -> _Roster:
-    return _roster((sides & (counts != 0)).any(2).all(1))
-
-
-@compiled
-def _with_rows(sides: Any, counts: Array, absent: Array) -> _Roster:
-    """A minibatch may lack a side, and its loss counts unless the fit lacked that side too."""
-    known = (sides & ((counts != 0) | (absent == 0))).any(2).all(1)
-    return _roster(known & (sides & (counts != 0)).any((1, 2)))
-
-
-@compiled
-def _total(losses: Array, roster: _Roster, counts: Array) -> Float[Array, ""]:
-    return (losses * roster.active).sum() * jnp.where(counts.sum() > 0, 1, jnp.nan)
-
-
-@compiled
-def _with_members(models: Boxed[Any], roster: _Roster, counts: Array) -> Boxed[Any]:
-    ensemble, members = models.value
-    chosen = jax.vmap(lambda active, *both: jax.tree.map(Partial(jnp.where, active), *both))(
-        roster.active, Boxed(members), Boxed(ensemble.members)
-    )
-    return Boxed(replace(ensemble, members=chosen.value, absent=(counts == 0).astype(counts.dtype)))
-
-
-@compiled
-def _concluded(results: Boxed[Any], roster: _Roster, counts: Array) -> Boxed[Any]:
-    ensemble, solutions = results.value
-    model = _with_members(Boxed((ensemble, solutions.model)), roster, counts).value
-    status = data_status(counts, True, otherwise=worst(solutions.status))
-    loss = _total(solutions.loss, roster, counts)
-    return Boxed(conclude(model, loss, status, solutions.steps.max()))
+def _shapes(tree: Any) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, [leaf.shape for leaf in leaves]

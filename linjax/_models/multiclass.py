@@ -1,16 +1,23 @@
 """Many classes from two-class models: one against the rest, and one against one."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float
 
+from .._backend import xp
 from .._core.model import AbstractClassifier, require_count
+from .._data.rows import AbstractRows, Block
+from .._data.schema import Schema
+from .._data.stacks import pair_picker
+from .._numerics.guarded import log_sigmoid, positive_or_one
+from .._numerics.moments import Sums
+from .._numerics.regrouping import regrouped
 from . import ensemble
-from .ensemble import AbstractEnsemble, Margins
+from .ensemble import AbstractEnsemble, Margins, Scores, Sides
 
 # The pairs of 316 classes. Every row is scored by every member.
 _MAX_PAIRS = 50_000
@@ -60,14 +67,20 @@ class OneVsRest(AbstractEnsemble):
         own = np.eye(self.num_classes - self.reference_class, self.num_classes, dtype=bool)
         return np.stack([~own, own], 1)
 
-    def _combined(self, margins: Margins) -> Float[Array, "rows classes"]:
-        return jnp.pad(margins, ((0, 0), (0, int(self.reference_class))))
+    def _splitter(self, rows: AbstractRows) -> Callable[[Sides], AbstractRows]:
+        return lambda sides: rows.then(Partial(_relabel, sides))
 
-    def _coupled(self, margins: Margins) -> Float[Array, "rows classes"]:
-        return self._combined(margins) if self.reference_class else jax.nn.log_sigmoid(margins)
+    def _side_sums(self, sums: Sums, sides: Sides) -> Sums:
+        return regrouped(sums, sides, pooled=self.members._scatter == "pooled")
+
+    def _combined(self, margins: Margins) -> Scores:
+        return xp.pad(margins, ((0, 1), (0, 0))) if self.reference_class else margins
+
+    def _coupled(self, margins: Margins) -> Scores:
+        return self._combined(margins) if self.reference_class else log_sigmoid(margins)
 
     def _undecided(self, margins: Margins) -> Bool[Array, " rows"]:
-        claims = ((self._combined(margins) > 0) & self._present).sum(1)
+        claims = ((self._combined(margins) > 0) & self._present).sum(0)
         return (claims > 1) | ((claims == 0) & ~(self.reference_class & self._present[-1]))
 
 
@@ -117,25 +130,59 @@ class OneVsOne(AbstractEnsemble):
         pairs = np.transpose(np.triu_indices(self.num_classes, 1))
         return pairs[:, :, None] == np.arange(self.num_classes)
 
-    def _duels(self, margins: Margins) -> Float[Array, "rows classes classes"]:
+    def _splitter(self, rows: AbstractRows) -> Callable[[Sides], AbstractRows]:
+        # The members must stack, and the shapes of a wide LDA follow its number of rows.
+        same_size = not ensemble.has_weight_leaves(self.members)
+        pick, schema = (
+            pair_picker(rows, self.num_classes, same_size=same_size),
+            self.members._schema,
+        )
+        return lambda sides: pick(sides.argmax(1)).then(Partial(_restrict, sides, schema))
+
+    def _side_sums(self, sums: Sums, sides: Sides) -> Sums:
+        pair = sides.argmax(1)
+        scatter = sums.scatter[pair]
+        scatter = scatter.sum(0, keepdims=True) if self.members._scatter == "pooled" else scatter
+        return Sums(sums.counts[pair], sums.anchor[pair], sums.residual[pair], sums.unit, scatter)
+
+    def _duels(self, margins: Margins) -> Float[Array, "classes classes rows"]:
         """The margin of each class over each other; 0 over itself and over an absent class."""
         member = np.zeros((self.num_classes,) * 2, np.int32)
-        member[np.triu_indices(self.num_classes, 1)] = np.arange(margins.shape[1])
+        member[np.triu_indices(self.num_classes, 1)] = np.arange(len(margins))
         sign = np.tri(self.num_classes, dtype=margins.dtype)
-        return margins[:, member + member.T] * ((sign - sign.T) * self._present)
+        return margins[member + member.T] * ((sign - sign.T)[..., None] * self._present)
 
-    def _votes(self, margins: Margins) -> Float[Array, "rows classes"]:
-        duels, larger = self._duels(margins), np.tri(self.num_classes, k=-1, dtype=bool)
-        wins = jnp.where(larger, duels >= 0, duels > 0) & self._present
-        return jnp.where(self._present, wins.sum(2, dtype=margins.dtype), -1)
+    def _votes(self, duels: Float[Array, "classes classes rows"]) -> Scores:
+        """A margin of 0 is a win for the larger label."""
+        larger = np.tri(self.num_classes, k=-1, dtype=bool)[..., None] & self._present
+        wins = ((duels > 0) | (duels == 0) & larger).sum(1, dtype=duels.dtype)
+        return xp.where(self._present, wins, -1)
 
-    def _combined(self, margins: Margins) -> Float[Array, "rows classes"]:
-        total = self._duels(margins).sum(2)
-        return self._votes(margins) + total / (3 * jnp.abs(total) + 3)
+    def _combined(self, margins: Margins) -> Scores:
+        duels = self._duels(margins)
+        total = duels.sum(1)
+        return self._votes(duels) + total / (3 * xp.abs(total) + 3)
 
-    def _coupled(self, margins: Margins) -> Float[Array, "rows classes"]:
-        return self._duels(margins).min(2)
+    def _coupled(self, margins: Margins) -> Scores:
+        return self._duels(margins).min(1)
 
     def _undecided(self, margins: Margins) -> Bool[Array, " rows"]:
-        votes = self._votes(margins)
-        return (votes == votes.max(1, keepdims=True)).sum(1) > 1
+        votes = self._votes(self._duels(margins))
+        return (votes == votes.max(0)).sum(0) > 1
+
+
+def _relabel(sides: Sides, block: Block) -> Block:
+    """Label the rows by their side. The features stay as they are, so that members share them."""
+    if block.y.ndim == 2:
+        return block._replace(y=block.y @ sides.T.astype(block.y.dtype))
+    return block._replace(y=sides[1][block.y].astype(block.y.dtype))
+
+
+def _restrict(sides: Sides, schema: Schema, block: Block) -> Block:
+    """Also delete the rows that are on neither side. A soft label counts by its share on them."""
+    y = _relabel(sides, block).y
+    if y.ndim == 1:
+        return schema(block._replace(y=y, weight=block.weight * sides.any(0)[block.y]))
+    share = y.sum(1) / positive_or_one(block.y.sum(1))
+    y = y / positive_or_one(share)[:, None]
+    return schema(block._replace(y=y, weight=block.weight * share))

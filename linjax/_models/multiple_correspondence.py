@@ -5,20 +5,18 @@ from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from .._backend import as_result, compiled, epsilon
+from .._backend import as_result, dispatched, epsilon, xp
 from .._core.model import AbstractModel, Options, replace, require_components
 from .._core.running import per_row
 from .._core.solution import Solution, conclude, data_status
 from .._data.rows import AbstractRows, Block
 from .._data.schema import Codes, Schema
 from .._numerics import categories
-from .._numerics.categories import Pairs
-from .._numerics.moments import Sums, class_sums
+from .._numerics.moments import class_sums
 from .._numerics.profiles import low_rank_loss, quantify, standardised
 from .bases import read_levels
 from .correspondence import Points
@@ -80,17 +78,20 @@ class QuantificationIII(AbstractModel):
         return self.categories.coordinates
 
     @property
+    @dispatched
     def total_inertia(self) -> Float[Array, ""]:
         """The sum of all the eigenvalues, kept or not."""
         return self.categories.inertias.sum(-1)
 
     @property
+    @dispatched
     def correlation_ratios(self) -> Float[Array, "items components"]:
         """The share of each axis's variance that lies between each item's categories."""
         shares = categories.item_sums(self.categories.contributions, self.levels)
         return len(self.levels) * shares * self.eigenvalues
 
     @property
+    @dispatched
     def item_ranges(self) -> Float[Array, "items components"]:
         """The highest score of each item's categories less the lowest."""
         return categories.item_ranges(self.category_scores, self.levels)
@@ -111,11 +112,8 @@ class QuantificationIII(AbstractModel):
     def _loss(self, rows: AbstractRows) -> Float[Array, ""]:
         along = rows.then(Partial(QuantificationIII._along, self), width=len(self.eigenvalues))
         sums = class_sums(along, 1, "diagonal")
-        return self._loss_of(sums, categories.class_counts(rows, self.levels))
-
-    @compiled
-    def _loss_of(self, sums: Sums, counts: Float[Array, "categories 1"]) -> Float[Array, ""]:
-        variance = sums.rescaled(jnp.ones_like(sums.unit)).sum() / sums.total_weight
+        counts = categories.class_counts(rows, self.levels)
+        variance = sums.rescaled(xp.ones_like(sums.unit)).sum() / sums.total_weight
         f = self.category_coordinates
         return low_rank_loss(variance, (f * counts / counts.sum()).T @ f)
 
@@ -126,19 +124,18 @@ class QuantificationIII(AbstractModel):
     # The exact solution
 
     def _solve(self, rows: AbstractRows, options: Options) -> Solution[Self]:
-        return self._from_pairs(categories.pair_counts(rows, self.levels), None)
+        return self._fit(rows, None)
 
     def _finish(self, rows: AbstractRows) -> Self:
         """The loss fixes `F` only up to a rotation."""
-        pairs = categories.pair_counts(rows, self.levels)
-        return self._from_pairs(pairs, self.category_coordinates).model
+        return self._fit(rows, self.category_coordinates).model
 
-    @compiled
-    def _from_pairs(self, pairs: Pairs, span: Array | None) -> Solution[Self]:
+    def _fit(self, rows: AbstractRows, span: Array | None) -> Solution[Self]:
+        pairs = categories.pair_counts(rows, self.levels)
         items, count = len(self.levels), len(self.eigenvalues)
         masses, covariance = pairs.shares / items, pairs.covariance / items**2
         eigenvalues, scores, coordinates = quantify(covariance, masses, count, epsilon(), span)
-        inertias = jnp.diagonal(standardised(covariance, masses))
+        inertias = xp.diagonal(standardised(covariance, masses))
         return conclude(
             replace(
                 self,
@@ -146,5 +143,5 @@ class QuantificationIII(AbstractModel):
                 eigenvalues=eigenvalues,
             ),
             -(eigenvalues**2).sum(),
-            data_status(pairs.total[None], jnp.isfinite(pairs.counts).all()),
+            data_status(pairs.total[None], xp.isfinite(pairs.counts).all()),
         )

@@ -6,19 +6,12 @@ from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from .._backend import as_result, compiled, epsilon, float_dtype
-from .._core.model import (
-    AbstractProbabilisticClassifier,
-    Options,
-    replace,
-    require_count,
-)
+from .._backend import as_result, dispatched, epsilon, linalg, stop_gradient, xp
+from .._core.model import AbstractProbabilisticClassifier, Options, replace, require_count
 from .._core.running import per_row, report, run
 from .._core.solution import Solution, conclude
 from .._data.limits import require_room
@@ -29,7 +22,6 @@ from .._numerics.cholesky import diagonal_matrix, inverse_factor
 from .._numerics.guarded import root
 from .._numerics.moments import class_sums
 from .._numerics.profiles import ROUNDINGS, inverse_root, principal, standardised
-from .._numerics.unported import singly
 from .bases import read_levels
 from .correspondence import generic
 from .fisher import FisherDiscriminant
@@ -136,11 +128,13 @@ class QuantificationII(AbstractProbabilisticClassifier):
         return nearness(self._transform(x), self.centroids) + self.log_priors
 
     @property
+    @dispatched
     def correlation_ratios(self) -> Float[Array, " components"]:
         """The share of each axis's variance that lies between the classes."""
         return self.eigenvalues / (1 + self.eigenvalues)
 
     @property
+    @dispatched
     def item_ranges(self) -> Float[Array, "items components"]:
         """The most that a change in each item alone moves a row along each axis."""
         if self.interactions:
@@ -157,7 +151,7 @@ class QuantificationII(AbstractProbabilisticClassifier):
 
     def _loss(self, rows: AbstractRows) -> Float[Array, ""]:
         fisher, along = self._coordinates(rows)
-        return fisher._negative_ratio(class_sums(along, self.num_classes), _zero(), None)
+        return fisher._negative_ratio(class_sums(along, self.num_classes), xp.zeros(()), None)
 
     def _trainable(self) -> Any:
         return replace(jax.tree.map(lambda _: False, self), category_scores=True)
@@ -173,14 +167,13 @@ class QuantificationII(AbstractProbabilisticClassifier):
         counts = self._counts(rows)
         return self._canonical(counts, pairs)._calibrated(rows, counts)
 
-    @compiled
     def _canonical(self, counts: Array, pairs: categories.Pairs | None) -> Self:
         """The canonical variates of the dummies and the classes, which span Fisher's axes."""
         joint = counts / counts.sum() * len(self._scored)
         shares, priors = joint.sum(1), joint.sum(0) / len(self._scored)
-        masses = lax.stop_gradient(shares) if pairs is not None else shares
+        masses = stop_gradient(shares) if pairs is not None else shares
         scale = inverse_root(masses)[:, None]
-        cross = (joint - jnp.outer(shares, priors)) * scale * inverse_root(priors)
+        cross = (joint - xp.outer(shares, priors)) * scale * inverse_root(priors)
         factor = None if pairs is None else _whitener(pairs.covariance, masses, self.levels)
         whitened = cross if factor is None else factor @ cross
         axes = principal(whitened, len(self.eigenvalues), epsilon()).left
@@ -189,17 +182,14 @@ class QuantificationII(AbstractProbabilisticClassifier):
     def _calibrated(self, rows: AbstractRows, counts: Array) -> Solution[Self]:
         """The best axes among the combinations of the present ones."""
         fisher, along = self._coordinates(rows)
-        return self._turned(fisher._solve(along, Options(), l2=_zero(), shrinkage=None), counts)
-
-    @compiled
-    def _turned(self, solution: Solution[FisherDiscriminant], counts: Array) -> Solution[Self]:
+        solution = fisher._solve(along, Options(), l2=xp.zeros(()), shrinkage=None)
         fisher, levels = solution.model, self._scored
         shares = counts.sum(1, keepdims=True) / counts.sum() * len(levels)
         scores = self.category_scores @ fisher.components.T
         means = categories.item_sums(shares * scores, levels)[categories.item_of(levels)]
         model = replace(
             self,
-            category_scores=jnp.where(shares == 0, 0, scores - means),
+            category_scores=xp.where(shares == 0, 0, scores - means),
             category_shares=shares[:, 0],
             eigenvalues=fisher.eigenvalues,
             centroids=fisher.centroids,
@@ -223,18 +213,14 @@ def _calibrate(rows: AbstractRows, model: QuantificationII) -> Solution:
     return model._calibrated(rows, model._counts(rows))
 
 
-def _zero() -> Any:
-    return np.zeros((), float_dtype())
-
-
 def _whitener(covariance: Array, shares: Array, levels: tuple[int, ...]) -> Array:
     """Whiten the standardised dummies, with the directions in which they can't vary filled in.
 
     Those are each item's sum, the unseen categories, and any that other items determine.
     """
     item = categories.item_of(levels)
-    sums = jnp.where(item == item[:, None], jnp.outer(root(shares), root(shares)), 0)
+    sums = xp.where(item == item[:, None], xp.outer(root(shares), root(shares)), 0)
     matrix = standardised(covariance, shares) + sums + diagonal_matrix(1.0 * (shares == 0))
-    values, vectors = singly(jnp.linalg.eigh)(lax.stop_gradient(matrix))
-    aliased = jnp.where(values < ROUNDINGS * epsilon() * values[-1], vectors, 0)
+    values, vectors = linalg.eigh(stop_gradient(matrix))
+    aliased = xp.where(values < ROUNDINGS * epsilon() * values[-1], vectors, 0)
     return inverse_factor(matrix + aliased @ aliased.T)

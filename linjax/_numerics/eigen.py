@@ -1,5 +1,8 @@
 """Eigenproblems whose derivatives stay finite at ties."""
 
+import functools
+
+import jax
 from jaxtyping import Array, Float
 
 from .._backend import custom_jvp, epsilon, linalg, xp
@@ -45,3 +48,28 @@ def _gram_eigh_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Spect
     spectrum = gram_eigh(*primals)
     change = (primals[0] @ spectrum[1]).T @ (tangents[0] @ spectrum[1])
     return spectrum, _tangent(spectrum, change + change.T)
+
+
+@custom_jvp
+def weighted_gram_eigh(tall: Float[Array, "rows size"], weight: Float[Array, " rows"]) -> Spectrum:
+    """`eigh(tall' diag(weight) tall)`, like `gram_eigh`, with a derivative at a weight of 0."""
+    return gram_eigh(tall * xp.sqrt(weight)[:, None])
+
+
+@weighted_gram_eigh.defjvp
+def _weighted_gram_eigh_jvp(primals: tuple, tangents: tuple) -> tuple[Spectrum, Spectrum]:
+    spectrum = weighted_gram_eigh(*primals)
+    turned, moved = primals[0] @ spectrum[1], tangents[0] @ spectrum[1]
+    change = turned.T @ (moved * primals[1][:, None] + turned * tangents[1][:, None] / 2)
+    return spectrum, _tangent(spectrum, change + change.T)
+
+
+@functools.partial(custom_jvp, nondiff_argnums=(0,))
+def leading_eigenvectors(count: int, matrix: Float[Array, "size size"]) -> Array:
+    """The first `count` eigenvectors of `eigh(matrix)`."""
+    return linalg.leading_eigenvectors(matrix, count)
+
+
+@leading_eigenvectors.defjvp
+def _leading_eigenvectors_jvp(count: int, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    return jax.jvp(lambda matrix: eigh(matrix)[1][:, :count], primals, tangents)

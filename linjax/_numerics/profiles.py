@@ -7,16 +7,13 @@ such as distances, have exact derivatives at a tie.
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
-from .._backend import epsilon
-from .cholesky import diagonal, diagonal_matrix, inverse_factor
+from .._backend import epsilon, stop_gradient, xp
+from .cholesky import diagonal, diagonal_matrix, inverse_factor, inverse_lower
 from .discriminant import signs
-from .eigen import eigh, gram_eigh
+from .eigen import eigh, leading_eigenvectors, weighted_gram_eigh
 from .guarded import positive_or_one, root
-from .unported import inverse
 
 Axes = Float[Array, "points axes"]
 Masses = Float[Array, " points"]
@@ -28,7 +25,7 @@ ROUNDINGS = 32
 
 def inverse_root(masses: Array) -> Array:
     """`1 / sqrt(masses)`, and 0 for a point with no mass."""
-    return jnp.where(masses == 0, 0, lax.rsqrt(positive_or_one(masses)))
+    return xp.where(masses == 0, 0, 1 / xp.sqrt(positive_or_one(masses)))
 
 
 def standardised(covariance: Square, masses: Masses) -> Square:
@@ -47,9 +44,9 @@ def leading(scatter: Square, masses: Masses, count: int) -> Axes:
 
     The constant axis and the empty points are moved below zero, behind even the weakest real axis.
     """
-    trivial = jnp.outer(root(masses), root(masses)) + diagonal_matrix(1.0 * (masses == 0))
-    depth = lax.stop_gradient(positive_or_one(diagonal(scatter).max()))
-    return eigh(scatter - depth * trivial)[1][:, :count]
+    trivial = xp.outer(root(masses), root(masses)) + diagonal_matrix(1.0 * (masses == 0))
+    depth = stop_gradient(positive_or_one(diagonal(scatter).max()))
+    return leading_eigenvectors(count, scatter - depth * trivial)
 
 
 class Principal(NamedTuple):
@@ -63,17 +60,24 @@ class Principal(NamedTuple):
 
 
 def principal(
-    matrix: Float[Array, "points columns"], count: int, noise: ArrayLike = 0.0
+    matrix: Float[Array, "points columns"],
+    count: int,
+    noise: ArrayLike = 0.0,
+    masses: Masses | None = None,
 ) -> Principal:
-    """The `count` leading axes of `matrix`, whose entries have rounding errors of size `noise`."""
-    squares, right = gram_eigh(matrix)
+    """The `count` leading axes of `matrix`, whose entries have rounding errors of size `noise`.
+
+    With `masses`, each point counts that much, so that `left' diag(masses) left = I`.
+    """
+    masses = xp.ones(len(matrix), matrix.dtype) if masses is None else masses
+    squares, right = weighted_gram_eigh(matrix, masses)
     squares, right = squares[:count], right[:, :count]
     real = squares > ROUNDINGS**2 * (epsilon() ** 2 * squares[0] + noise**2)
-    squares, right = jnp.where(real, squares, 0), jnp.where(real, right, 0)
+    squares, right = xp.where(real, squares, 0), xp.where(real, right, 0)
     turned = matrix @ right
     left = turned * inverse_root(squares)
-    left = left @ inverse_factor(left.T @ left + diagonal_matrix(1.0 * ~real)).T
-    return Principal(squares, left, left.T @ turned, right)
+    left = left @ inverse_factor(left.T * masses @ left + diagonal_matrix(1.0 * ~real)).T
+    return Principal(squares, left, left.T * masses @ turned, right)
 
 
 class Quantified(NamedTuple):
@@ -98,7 +102,7 @@ def quantify(
     axes *= signs(axes * inverse_root(masses)[:, None])
     inner = axes.T @ scatter @ axes
     real = diagonal(inner) > ROUNDINGS * epsilon() * inner[0, 0] + noise
-    inner = jnp.where(real & real[:, None], inner, 0)
-    scores = jnp.where(real, axes, 0) * inverse_root(masses)[:, None]
-    stretch = inverse(inverse_factor(inner + diagonal_matrix(1.0 * ~real)), True)
+    inner = xp.where(real & real[:, None], inner, 0)
+    scores = xp.where(real, axes, 0) * inverse_root(masses)[:, None]
+    stretch = inverse_lower(inverse_factor(inner + diagonal_matrix(1.0 * ~real)))
     return Quantified(diagonal(inner), scores, scores @ stretch)

@@ -4,7 +4,7 @@ from jaxtyping import Array, Bool
 
 from .._backend import xp
 from .guarded import positive_or_one, root
-from .moments import Sums, Targets
+from .moments import Sums
 
 
 def regrouped(sums: Sums, groups: Bool[Array, "groups classes"], *, pooled: bool) -> Sums:
@@ -24,14 +24,3 @@ def regrouped(sums: Sums, groups: Bool[Array, "groups classes"], *, pooled: bool
         within = xp.tensordot(groups.astype(z.dtype), within, 1)
     scatter = (within.sum(0) + between.sum(0))[None] if pooled else within + between
     return Sums(counts, anchor, residual, sums.unit, scatter)
-
-
-def with_indicators(sums: Sums) -> Sums:
-    """From pooled class sums, the `target_sums` of the class indicators."""
-    counts, (center, means) = sums.counts, sums.centred()
-    z = means / positive_or_one(sums.unit) * root(counts)[:, None]
-    targets = Targets(sums.priors, counts * (1 - sums.priors), counts[:, None] * means)
-    residual = 0 * sums.residual.sum(0, keepdims=True)  # NaN if a feature was bad.
-    return Sums(
-        counts.sum()[None], center[None], residual, sums.unit, sums.scatter + z.T @ z, targets
-    )

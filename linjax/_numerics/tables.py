@@ -1,121 +1,135 @@
-"""Passes over a table of counts, a block of its rows at a time.
+"""Passes over a table of counts, dense or sparse, a block of its rows at a time.
 
-With `J` the table over its total, and `p` and `r` its margins, the standardised residuals are
-`Z = (J - p r') / sqrt(p r')`. Their singular vectors are the axes of correspondence analysis.
+A row's profile is its counts over their total. With `p` and `r` the table's margins over its total,
+the departures are `D = (profiles - r) / sqrt(r)`, and the eigenvectors of the scatter
+`D' diag(p) D` are the axes of correspondence analysis. Products with `D` never form it.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
+from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
-from .._backend import compiled
-from .._data.design import gram
-from .._data.limits import require_room
+from .._backend import epsilon, stop_gradient, xp
+from .._data.design import Design, combine, gram, is_sparse, project, scale_rows
 from .._data.rows import AbstractRows, Block
-from .guarded import root
-from .profiles import inverse_root, leading, principal
+from .._data.sharded import gathered
+from .guarded import positive_or_one, root
+from .lobpcg import differentiable, lobpcg
+from .profiles import ROUNDINGS, Masses, inverse_root, leading, principal
 
-Span = Float[Array, "columns axes"]
+Span = Float[Array, "axes columns"]
 
-_SMALL_TABLE = 1 << 24
-
-
-def for_several_passes(rows: AbstractRows) -> AbstractRows:
-    """Convert the counts to floats once, and not in each pass, if the copy is small."""
-    return rows.retained() if (rows.size or 0) * rows.width <= _SMALL_TABLE else rows
+# Past this many rows and columns, iterating is quicker than factorising the scatter.
+_LARGEST_FACTORISED = 2048
 
 
-class Margin(NamedTuple):
-    """The weighted total of each column, and the total of the sample weights."""
+def profiles(counts: Design, r: Masses) -> tuple[Design, Float[Array, " rows"]]:
+    """The rows' profiles and totals. Counts in a column of no mass are left out."""
+    totals = project((r != 0)[None], counts)[0]
+    return scale_rows(counts, 1 / positive_or_one(totals)), totals
 
-    totals: Float[Array, " columns"]
+
+def _departures(x: Array, r: Masses) -> Float[Array, "rows columns"]:
+    return (x - r.astype(x.dtype)) * inverse_root(r).astype(x.dtype)
+
+
+def along(x: Design, r: Masses, span: Span) -> Float[Array, "axes rows"]:
+    """`span D'`, for the profiles `x`."""
+    return project(span * inverse_root(r), x) - (span @ root(r))[:, None]
+
+
+def transposed(x: Design, r: Masses, coefficients: Float[Array, "axes rows"]) -> Span:
+    """`coefficients D`."""
+    return combine(coefficients, x) * inverse_root(r) - coefficients.sum(1)[:, None] * root(r)
+
+
+def _squares(x: Design, r: Masses) -> tuple[Design, Masses]:
+    """The squares of the entries of `D`, as a matrix like `x` plus a row."""
+    if not is_sparse(x):
+        return _departures(x, r) ** 2, xp.zeros_like(r)
+    mass = x.by_column(r)
+    return x.with_entries(x.entries * (x.entries / positive_or_one(mass) - 2) * (mass != 0)), r
+
+
+def squared_distances(x: Design, r: Masses) -> Float[Array, " rows"]:
+    """The squared chi-square distance of each profile from `r`."""
+    squares, common = _squares(x, r)
+    return xp.maximum(project(xp.ones((1, len(r))), squares)[0] + common.sum(), 0)
+
+
+class Table(NamedTuple):
+    """A table as `rows` of profiles, whose weights are `p`; and `r`."""
+
+    rows: AbstractRows
+    r: Masses
+    total: Float[Array, ""]
     weight: Float[Array, ""]
+    """The total of the sample weights."""
 
-    @property
-    def masses(self) -> Float[Array, " columns"]:
-        """`r`: each column's share of the table."""
-        return self.totals / self.totals.sum()
+    @classmethod
+    def of(cls, counts: AbstractRows) -> "Table":
+        """From rows of counts, in one pass."""
+        totals, weight = counts.sum(lambda b: (combine(b.weight[None], b.x)[0], b.weight.sum()))
+        r, total = totals / totals.sum(), totals.sum()
+        return cls(counts.then(Partial(_as_profiles, r, total)), r, total, weight)
 
+    def times(self, span: Span) -> Span:
+        """`span` times the scatter."""
+        return self.rows.sum(_times, self.r, span)
 
-def margin(block: Block) -> Margin:
-    """A block's part of the margin."""
-    return Margin((block.x * block.weight[:, None]).sum(0), block.weight.sum())
+    def column_inertias(self) -> Float[Array, " columns"]:
+        """The diagonal of the scatter."""
+        return xp.maximum(self.rows.sum(_column_inertias, self.r), 0)
 
+    def project(self, span: Span) -> tuple[Float[Array, "rows axes"], Masses, Array]:
+        """Each row's departure along `span`, its mass, and its inertia."""
+        return tuple(map(gathered, self.rows.map(_project, self.r, span)))
 
-def residuals(
-    block: Block, margin: Margin
-) -> tuple[Float[Array, "rows columns"], Float[Array, " rows"]]:
-    """A block's rows of `Z` and of `p`. Empty rows and columns are zero."""
-    joint = block.x * (block.weight / margin.totals.sum())[:, None]
-    p, r = joint.sum(1), margin.masses
-    return (joint - p[:, None] * r) * inverse_root(p)[:, None] * inverse_root(r), p
+    def products(self, f: Float[Array, "rows axes"]) -> tuple[Span, Float[Array, "axes axes"]]:
+        """`F' P D` and `F' P F`. The rows' offsets must be their positions in the table."""
+        return self.rows.sum(_products, self.r, f)
 
-
-def leading_span(rows: AbstractRows, margin: Margin, count: int) -> tuple[Span, Array]:
-    """Orthonormal leading right singular vectors of `Z`, and each column's sum of squares."""
-    side = min(rows.size or rows.width, rows.width) if rows.is_wide else rows.width
-    require_room("The table's cross coefficients", (side, side), "Use train, which needs none.")
-    if rows.is_wide:
-        return _from_rows(rows.whole(), margin, count=count)
-    return _from_columns(rows.sum(_scatter, margin), margin, count=count)
-
-
-def _scatter(block: Block, margin: Margin) -> Float[Array, "columns columns"]:
-    return gram(residuals(block, margin)[0])
-
-
-@compiled
-def _from_columns(scatter: Array, margin: Margin, *, count: int) -> tuple[Span, Array]:
-    return leading(scatter, margin.masses, count), jnp.diagonal(scatter)
-
-
-@compiled
-def _from_rows(block: Block, margin: Margin, *, count: int) -> tuple[Span, Array]:
-    z, p = residuals(block, margin)
-    return principal(z.T @ leading(z @ z.T, p, count), count).left, (z * z).sum(0)
-
-
-class Products(NamedTuple):
-    """For row coordinates `F`: `Z' P^1/2 F`, `F'PF`, and each column's sum of squares in `Z`."""
-
-    cross: Span
-    gram: Float[Array, "axes axes"]
-    inertias: Float[Array, " columns"]
+    def leading_span(self, count: int, max_steps: Any) -> tuple[Span, Any, Any]:
+        """The scatter's leading eigenvectors, the steps they took, and whether they converged."""
+        rows, r = self.rows, self.r
+        if rows.sparse or min(rows.size or rows.width, rows.width) > _LARGEST_FACTORISED:
+            kept = stop_gradient(self._replace(rows=rows.retained()))
+            span, steps, converged = lobpcg(kept.times, rows.width, count, rows.epsilon, max_steps)
+        elif rows.is_wide:
+            (x, _, p, _), mass = stop_gradient((rows.whole(), r))
+            z = _departures(x, mass) * root(p)[:, None]
+            span, steps, converged = (
+                principal(z.T @ leading(z @ z.T, p, count), count).left.T,
+                0,
+                True,
+            )
+        else:
+            scatter = rows.sum(lambda block, r: gram(_departures(block.x, r), block.weight), r)
+            return leading(scatter, r, count).T, 0, True
+        return differentiable(self.times, span, (ROUNDINGS * epsilon()) ** 2), steps, converged
 
 
-def products(block: Block, margin: Margin, coordinates: Float[Array, "rows axes"]) -> Products:
-    """A block's part of the products. Its offsets are its rows' positions in the table."""
-    z, p = residuals(block, margin)
-    f = coordinates[block.offset.astype(jnp.int32)] * root(p)[:, None]
-    return Products(z.T @ f, f.T @ f, (z * z).sum(0))
+def _as_profiles(r: Masses, total: Array, block: Block) -> Block:
+    x, totals = profiles(block.x, r)
+    return block._replace(x=x, weight=block.weight * totals / total)
 
 
-@compiled
-def span_of(products: Products) -> tuple[Span, Array]:
-    """Like `leading_span`, but for the axes that some row coordinates point to."""
-    return principal(products.cross, len(products.gram)).left, products.inertias
+def _times(block: Block, r: Masses, span: Span) -> Span:
+    return transposed(block.x, r, along(block.x, r, span) * block.weight)
 
 
-class Projection(NamedTuple):
-    """For each row: `Z` along a span, `p`, and the sum of squares in `Z`."""
-
-    along: Float[Array, "rows axes"]
-    masses: Float[Array, " rows"]
-    inertias: Float[Array, " rows"]
+def _column_inertias(block: Block, r: Masses) -> Float[Array, " columns"]:
+    squares, common = _squares(block.x, r)
+    return combine(block.weight[None], squares)[0] + common * block.weight.sum()
 
 
-def project(rows: AbstractRows, margin: Margin, span: Span) -> Projection:
-    """Project every row. The result is as large as the parameters, so each device gets it all."""
-    return jax.tree.map(_replicated, rows.map(_project, margin, span))
+def _project(block: Block, r: Masses, span: Span) -> tuple[Array, Array, Array]:
+    p = block.weight
+    return along(block.x, r, span).T, p, p * squared_distances(block.x, r)
 
 
-def _project(block: Block, margin: Margin, span: Span) -> Projection:
-    z, p = residuals(block, margin)
-    return Projection(z @ span, p, (z * z).sum(1))
-
-
-def _replicated(array: Array) -> Array:
-    mesh = jax.typeof(array).sharding.mesh
-    return jax.reshard(array, jax.NamedSharding(mesh, jax.P())) if mesh.explicit_axes else array
+def _products(block: Block, r: Masses, coordinates: Array) -> tuple[Span, Array]:
+    f = coordinates[block.offset.astype(xp.int32)]
+    weighted = f.T * block.weight
+    return transposed(block.x, r, weighted), weighted @ f
