@@ -87,6 +87,33 @@ def test_a_glm_head_takes_offsets_in_fitting_and_predicting():
     assert_allclose(EXPANDED.T @ mean, EXPANDED.T @ counts, rtol=1e-4)
 
 
+def test_a_model_owns_its_arrays():
+    buffer = np.ones(16 * 41, np.float32)
+    shared = buffer[-buffer.ctypes.data % 64 // 4 :][:640].reshape(40, 16)  # As JAX would share.
+    models = [
+        lj.RBF(shared, shared.ravel()[:40]),
+        lj.RandomFourier(16, 4, width=shared[0], key=KEY).width,
+        lj.Hyperplane(shared[0], shared[1, 0, ...]),
+    ]
+    jax.block_until_ready(models)
+    shared *= 2
+    assert all((np.asarray(leaf) == 1).all() for leaf in jax.tree.leaves(models))
+
+
+def test_only_a_users_basis_is_compiled_and_only_once(caplog):
+    bases = [QUADRATIC, lj.RandomFourier(2, 5, width=1.0, key=KEY), lj.OneHot((2, 3))]
+    with jax.log_compiles():
+        for basis in (*bases, lj.RBF(X[:5], 1.0), lambda x: jnp.sin(X[:5] @ x)):
+            x = X > 0 if isinstance(basis, lj.OneHot) else X
+            for rows in (slice(None), slice(7, None)):
+                model = lj.BasisExpansion(basis, lj.LogisticRegression(5, 2))
+                model = lj.solve(model, x[rows], Y[rows], l2=0.1).model
+                model.predict(x), model.predict_proba(x[0]), model.loss(x, Y), model(x[None])
+        plane = model.head.boundary()
+        plane.project(EXPANDED), plane.offset, lj.mean_difference(X, Y)
+    assert caplog.text.count("Compiling") == 1
+
+
 def test_it_has_probabilities_only_if_its_head_does():
     assert hasattr(lj.BasisExpansion(QUADRATIC, lj.LogisticRegression(5, 2)), "predict_proba")
     for head in (lj.LeastSquaresClassifier(5, 2), lj.GLM(5, family="poisson")):
@@ -141,6 +168,16 @@ def test_the_derivative_through_solve_reaches_the_basis_past_deleted_rows():
 
     slope = (held_out(matrix + 1e-5 * change)[0] - held_out(matrix - 1e-5 * change)[0]) / 2e-5
     assert_allclose(np.vdot(held_out(matrix)[1], change), slope, rtol=1e-6)
+
+
+@pytest.mark.usefixtures("x64")
+def test_the_derivative_in_a_weight_of_zero_is_that_of_its_own_row():
+    model, weight = (
+        lj.BasisExpansion(jnp.sin, lj.LogisticRegression(2, 2, key=KEY)),
+        np.arange(60) % 3,
+    )
+    slope = jax.jit(jax.grad(lambda weight: model.loss(X, Y, sample_weight=weight)))
+    assert_allclose(slope(1.0 * weight), slope(weight + 1e-12), atol=1e-10)
 
 
 @pytest.mark.filterwarnings("ignore::linjax.ConvergenceWarning")

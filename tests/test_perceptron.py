@@ -5,7 +5,9 @@ import jax
 import numpy as np
 import optax
 import pytest
+import scipy.sparse
 from data import blobs
+from jax.experimental.sparse import BCOO
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import linear_model
 
@@ -207,6 +209,47 @@ def test_batches_continue_one_another():
     batches = [(X[a:b], y[a:b]) for a, b in [(0, 1), (1, 1), (1, 25), (25, 60)]]
     model = lj.solve(textbook(4, 3, average=True), batches, max_steps=3).model
     assert_allclose(parameters(model), classical(X, y, 3, 3).mean(0), atol=1e-4)
+
+
+@two_and_three
+def test_sparse_rows_give_the_dense_fit_by_every_route(classes):
+    X, y = whole_numbers(classes)
+    X, weight = np.where(np.abs(X) > 2, X, 0), np.resize([1, 0, 3, 0.5], len(y))
+
+    def fit(X):
+        return lj.solve(lj.Perceptron(4, classes), X, y, sample_weight=weight, max_steps=3).model
+
+    for model in (fit(scipy.sparse.csc_array(X)), jax.jit(fit)(BCOO.fromdense(X))):
+        assert_allclose(parameters(model), parameters(fit(X)), atol=1e-5)
+    batches = [(scipy.sparse.csr_array(X[a : a + 30]), y[a : a + 30]) for a in (0, 30)]
+    model = lj.solve(textbook(4, classes), batches, max_steps=3).model
+    assert_array_equal(parameters(model), classical(X, y, classes, 3)[-1])
+
+
+def test_sparse_rows_are_never_made_dense():
+    size = 200_000  # As an array, 160 GB.
+    X, y = 2 * scipy.sparse.eye_array(size), np.arange(size) % 2
+    solution = lj.solve(lj.Perceptron(size, 2), X, y)
+    assert solution.converged
+    assert_array_equal(solution.model.predict(X), y)
+
+
+@two_and_three
+def test_scoring_many_rows_at_once_as_an_accelerator_does_is_the_same_rule(classes, monkeypatch):
+    def as_elsewhere(*args, cpu, default):
+        return default(*args)
+
+    monkeypatch.setattr(jax.lax, "platform_dependent", as_elsewhere)
+    X, y = whole_numbers(classes, 600, 7, shift=4.0)  # No other test has compiled this width.
+    model = lj.solve(textbook(7, classes, average=True), X, y, max_steps=2).model
+    assert_allclose(parameters(model), classical(X, y, classes, 2).mean(0), atol=1e-4)
+
+
+def test_one_program_serves_every_number_of_rows(caplog):
+    with jax.log_compiles():
+        for rows in (60, 900, 9000):
+            lj.solve(lj.Perceptron(9, 3), *whole_numbers(3, rows, 9), max_steps=2)
+    assert caplog.text.count("Compiling") == 1
 
 
 def test_differentiating_a_fit_says_that_it_has_no_derivative():

@@ -243,6 +243,15 @@ def test_an_equal_optimiser_and_new_steps_and_penalties_compile_nothing(caplog):
     assert train(optimizer=optimizer(0.02), l2=0.1).loss < first.loss
 
 
+@pytest.mark.parametrize("batches", [{}, {"batch_size": 16, "key": KEY}], ids=["full", "mini"])
+def test_training_and_resuming_compile_one_program(batches, caplog):
+    settings = {"optimizer": optax.adam(0.0123), "sample_weight": WEIGHT, **batches}
+    with jax.log_compiles():
+        first = train(lj.FisherDiscriminant(4, 3), steps=5000, **settings)
+        train(first.model, state=first.state, **settings)
+    assert caplog.text.count("Compiling") == 1
+
+
 def test_a_users_schedule_is_never_mistaken_for_an_earlier_one():
     scope = {}
     for rate in (0.0, 0.1):
