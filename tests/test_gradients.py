@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pytest
 from data import blobs
+from models import CASES
 from oracles import scatters, softmax_hessian, targets, with_ones
 from scipy import special, stats
 
@@ -122,6 +123,31 @@ def test_fisher_ratio(classes, both_precisions):
         assert_close(loss, -np.trace(inverse @ B), both_precisions)
         assert_close(grads.components, -gradient.T, both_precisions)
         np.testing.assert_allclose(W.T @ gradient, 0, atol=1e-12)  # The scale is free.
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_minibatch_of_masked_rows_has_a_finite_loss_and_gradient(name):
+    case = CASES[name]
+    X, y = case.data
+
+    def loss(model):
+        return model.loss(X * np.nan, y, sample_weight=np.zeros(len(X)), **case.keywords)
+
+    value, gradient = eqx.filter_jit(eqx.filter_value_and_grad(loss))(case.model)
+    np.testing.assert_allclose(value, loss(case.model), rtol=1e-5, equal_nan=False)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [(lj.LogisticRegression, {}), (lj.LeastSquaresClassifier, {"targets": "fisher"})],
+)
+def test_the_loss_of_masked_rows_is_the_penalty_alone(kind, options):
+    (X, y), model = blobs(5, 4, 2), kind(4, 2, key=jax.random.key(0), **options)
+    loss = jax.value_and_grad(lambda m: m.loss(X, y, sample_weight=np.zeros(10), l2=L2))
+    value, gradient = jax.jit(loss)(model)
+    np.testing.assert_allclose(value, L2 / 2 * (np.asarray(model.weight) ** 2).sum(), rtol=1e-6)
+    np.testing.assert_allclose(joined(gradient), penalty(joined(model))[0], rtol=1e-6)
 
 
 def test_l1_adds_the_sign_of_each_weight():

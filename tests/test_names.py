@@ -47,8 +47,8 @@ def test_reordered_columns_are_aligned(unfitted, make):
     fitted = lj.solve(unfitted, frame, y).model
     assert fitted.feature_names == NAMES
     assert_allclose(fitted.loss(shuffled, y), fitted.loss(X, y), rtol=1e-6)
-    for method in {"__call__", "predict", "predict_proba", "transform"} & set(dir(fitted)):
-        call = getattr(fitted, method)
+    methods = ("__call__", "predict", "predict_proba", "transform")
+    for call in (getattr(fitted, name) for name in methods if hasattr(fitted, name)):
         assert_allclose(call(shuffled), call(X), rtol=1e-5, atol=1e-6)
 
 

@@ -229,7 +229,7 @@ def test_sparse_rows_give_the_dense_fit_by_every_route(classes):
 def test_sparse_rows_are_never_made_dense():
     size = 200_000  # As an array, 160 GB.
     X, y = 2 * scipy.sparse.eye_array(size), np.arange(size) % 2
-    solution = lj.solve(lj.Perceptron(size, 2), X, y)
+    solution = lj.solve(textbook(size, 2), X, y)
     assert solution.converged
     assert_array_equal(solution.model.predict(X), y)
 

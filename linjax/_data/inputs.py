@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import chex
@@ -16,6 +17,7 @@ from .design import is_sparse
 from .faults import refuse_labels
 from .host import HostRows, block_dtype
 from .names import Names, aligned, column_names, names_to_read
+from .padding import extended
 from .resolution import Resolution
 from .rows import AbstractRows, Block
 from .schema import Classes, Schema
@@ -255,11 +257,7 @@ def _to_host(block: Block) -> Block:
 
 
 def _narrowed(array: Any) -> Any:
-    """JAX would wrap a large int64 around, where a float keeps its size."""
-    if isinstance(array, np.ndarray) and (array.itemsize > 4 or not array.dtype.isnative):
-        with np.errstate(over="ignore"):
-            return array.astype(float_dtype(), copy=False)
-    return array
+    return extended(array, len(array)) if isinstance(array, np.ndarray) else array
 
 
 def read_rows(
@@ -271,6 +269,7 @@ def read_rows(
     *,
     fitting: bool = True,
     names: Names | None = None,
+    read: Callable[..., Block] = read_block,
 ) -> AbstractRows:
     """The rows of arrays or batches, with the schema as their first stage.
 
@@ -280,7 +279,7 @@ def read_rows(
     resolution = Resolution(schema) if fitting else None
     if not is_batches(X, y):
         names = names_to_read(X, names, fitting)
-        block = read_block(schema, aligned(X, names), y, weight, offset)
+        block = read(schema, aligned(X, names), y, weight, offset)
         if not len(block.x):
             raise ValueError("X has no rows.")
         rows = rows_of(block, sparse=schema.sparse)
@@ -289,12 +288,12 @@ def read_rows(
             resolution.require()
         return dataclasses.replace(rows, names=names).then(schema)
 
-    def read(x: Any, *others: Any) -> Block:
+    def read_batch(x: Any, *others: Any) -> Block:
         nonlocal names, fitting
         names, fitting = names_to_read(x, names, fitting), False
-        return _to_host(read_block(schema, aligned(x, names), *others))
+        return _to_host(read(schema, aligned(x, names), *others))
 
-    batches = Batches(X, read, resolution)
+    batches = Batches(X, read_batch, resolution)
     if weight is not None or offset is not None:
         raise TypeError("With batches, put weights and offsets in each: (X, y, weight, offset).")
     if not is_eager():

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 
 from .._backend import float_dtype
@@ -15,15 +16,22 @@ def power_of_two(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
+def _narrowed_dtype(array: np.ndarray) -> np.dtype:
+    """The dtype in which JAX can hold `array`. It would wrap a large integer around."""
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
+    if dtype.itemsize == array.itemsize:
+        return dtype
+    fits = dtype.kind != "f" and -(2**31) <= array.min(initial=0) and array.max(initial=0) < 2**31
+    return dtype if fits else float_dtype()
+
+
 def extended(array: np.ndarray, length: int) -> np.ndarray:
-    """`array` with zeros after it, to `length` rows, in a dtype that JAX takes as it is."""
+    """`array` for JAX, with zeros after it up to `length` rows."""
     array = np.asarray(array)
-    dtype = array.dtype.newbyteorder("=")
-    if dtype.itemsize > 4:  # JAX would wrap a large integer around, where a float keeps its size.
-        fits = dtype.kind != "f" and np.abs(array).max(initial=0) < 2**31
-        dtype = np.dtype(np.int32) if fits else float_dtype()
+    dtype = _narrowed_dtype(array)
     if len(array) == length:
-        return array.astype(dtype, copy=False)
+        with np.errstate(over="ignore"):
+            return array.astype(dtype, copy=False)
     longer = np.zeros((length, *array.shape[1:]), dtype)
     longer[: len(array)] = array
     return longer

@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.experimental.sparse import BCOO
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from .._backend import is_eager, xp
+from .._backend import xp
 from .._core.model import AbstractModel
-from .._data.batches import Batches, is_batches
 from .._data.design import is_sparse
-from .._data.inputs import as_array, as_design, read_rows, require_shape, rows_of
+from .._data.inputs import as_array, as_design, read_rows, require_shape
+from .._data.names import Names
 from .._data.rows import AbstractRows, Block
 from .._data.schema import Schema
 from .._data.sharded import ShardedRows
@@ -73,23 +72,15 @@ def takes_key(model: Any) -> bool:
     return has_own_loss(model) and "key" in inspect.signature(model.loss).parameters
 
 
-def read_own(X: Any, y: Any, weight: Any, offset: Any) -> AbstractRows:
+def read_own(X: Any, y: Any, weight: Any, offset: Any, names: Names | None) -> AbstractRows:
     """The rows for a module's own loss: arrays of any shape, with the rows on their first axis."""
-    batched = is_batches(X, y)
-    if batched and (weight is not None or offset is not None or not is_eager()):
-        read_rows(ANY_ROWS, X, y, weight, offset)  # It says why not.
-    batches = Batches(X, _host_block, None) if batched else None
-    block = next(b for b in batches if len(b.x)) if batches else _block(X, y, weight, offset)
-    if not len(block.x):
-        raise ValueError("X has no rows.")
-    rows = rows_of(block, sparse=True)
+    rows = read_rows(ANY_ROWS, X, y, weight, offset, fitting=False, names=names, read=_block)
     if isinstance(rows, ShardedRows):  # The loss sees whole batches, which XLA is left to shard.
-        rows = TracedRows(rows.data, width=rows.width)
-    rows = dataclasses.replace(rows, batches=batches) if batches else rows
-    return rows.then(_weights_alone)
+        rows = TracedRows(rows.data, width=rows.width, names=rows.names)
+    return dataclasses.replace(rows, stages=()).then(_weights_alone)
 
 
-def _block(X: Any, y: Any = None, weight: Any = None, offset: Any = None) -> Block:
+def _block(_: Schema, X: Any, y: Any = None, weight: Any = None, offset: Any = None) -> Block:
     x = as_design(X)
     require_shape("X", x, (None, ...), "(rows, ...)")
     size = len(x)
@@ -102,10 +93,6 @@ def _block(X: Any, y: Any = None, weight: Any = None, offset: Any = None) -> Blo
         return array
 
     return Block(x, read("y", y, ...), read("sample_weight", weight), read("offset", offset, ...))
-
-
-def _host_block(*parts: Any) -> Block:
-    return Block(*(np.asarray(a) if isinstance(a, jax.Array) else a for a in _block(*parts)))
 
 
 def _weights_alone(block: Block) -> Block:

@@ -14,7 +14,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from .._backend import as_result, attach, float_dtype, known, on_host, stop_gradient, when, xp
 from .._core.keywords import in_range
-from .._core.model import AbstractModel, require_count
+from .._core.model import AbstractModel, replace, require_count
 from .._core.running import explain, report, run
 from .._core.solution import (
     ConvergenceWarning,
@@ -26,9 +26,12 @@ from .._core.solution import (
     is_failure,
 )
 from .._data.host import HostRows
+from .._data.limits import require_room
 from .._data.rows import AbstractRows
 from .._data.schema import Schema
 from .._models.correspondence import CorrespondenceAnalysis
+from .._numerics.gaussian import Precision
+from .._numerics.subspace import SubspacePrecision
 from .descent import TrainState, descend
 from .feeds import feed_of
 from .moments import Moments
@@ -113,7 +116,10 @@ def train(
     if has_own_loss(model):
         checked = dict(keywords)
         offset = checked.pop("offset") if np.ndim(checked.get("offset")) else None
-        rows, schema = read_own(X, y, sample_weight, offset), ANY_ROWS
+        rows, schema = (
+            read_own(X, y, sample_weight, offset, getattr(model, "feature_names", None)),
+            ANY_ROWS,
+        )
     else:
         (rows, checked), schema = model._read(X, y, sample_weight, keywords), model._schema
     if rows.size is None and not (batch_size is None and (key is None or takes_key(model))):
@@ -121,6 +127,7 @@ def train(
             "Each of the batches is one step, as it comes: leave out batch_size and key, and size "
             "and shuffle the batches in the loader."
         )
+    model = _with_full_covariance(model) if trainable is None else model
     usual = _flags(model, model._trainable() if isinstance(model, AbstractModel) else True)
     trained = usual if trainable is None else _flags(model, trainable)
     plan = _Plan(
@@ -175,6 +182,22 @@ def _overrides_loss(part: Any) -> bool:
 def _has_free_parameters(model: Any) -> bool:
     """Whether a subclass inherits parameters that are set after training, as Fisher's are."""
     return isinstance(model, AbstractModel) and type(model)._finish is not AbstractModel._finish
+
+
+def _with_full_covariance(model: Any) -> Any:
+    """A new LDA of many features holds only a diagonal covariance, but all of it is to train."""
+
+    def is_diagonal(part: Any) -> bool:
+        return isinstance(part, SubspacePrecision) and part.basis.shape[:-1] == (1,)
+
+    def full(part: Any) -> Any:
+        if not is_diagonal(part):
+            return part
+        width = len(part.raw_scales)
+        require_room("The covariance", (width, width), "Use solve, or GaussianNaiveBayes.")
+        return replace(Precision.identity(width), raw_scales=part.raw_scales)
+
+    return jax.tree.map(full, model, is_leaf=is_diagonal)
 
 
 def _flags(model: Any, trainable: Any) -> PyTree:
@@ -250,24 +273,12 @@ def _finish_with_loss(
 
 
 def _report(
-    solution: Solution[Model], schema: Schema, rows: AbstractRows, resumed: TrainState | None
-) -> Solution[Model]:
+    solution: Solution[Any], schema: Schema, rows: AbstractRows, resumed: TrainState | None
+) -> Solution[Any]:
     """As for `solve`, but the place and the fix are in terms of steps."""
     status = code(solution.status)
-    if isinstance(status, Tracer):
-        return solution
-    if int(status) == code(Status.max_steps):
-        exact = (
-            "" if has_own_loss(solution.model) else " Or add a penalty such as l2, or use solve."
-        )
-        warnings.warn(
-            f"Training ended short of an optimum after {int(solution.steps)} steps. Raise steps, "
-            f"or tune or decay the learning rate.{exact}",
-            ConvergenceWarning,
-            stacklevel=3,
-        )
-        return solution
-    if int(status) == code(Status.diverged):
+    status = None if isinstance(status, Tracer) else int(status)
+    if status == code(Status.diverged):
         explain(schema, rows)
         finite = np.append(np.isfinite(np.asarray(jax.lax.stop_gradient(solution.history))), False)
         step = (0 if resumed is None else int(resumed.step)) + int(finite.argmin())
@@ -275,4 +286,15 @@ def _report(
             f"At step {step} training diverged: the loss or the parameters stopped being finite. "
             "Lower the learning rate, or scale the features."
         )
-    return report(solution, schema, rows)
+    if status != code(Status.max_steps):
+        return report(solution, schema, rows)
+    exact = "" if schema is ANY_ROWS else " Or add a penalty such as l2, or use solve."
+    warnings.warn(
+        f"Training ended short of an optimum after {int(solution.steps)} steps. Raise steps, or "
+        f"tune or decay the learning rate.{exact}",
+        ConvergenceWarning,
+        stacklevel=3,
+    )
+    if not isinstance(solution.model, AbstractModel):
+        return solution
+    return dataclasses.replace(solution, model=solution.model._named(rows.names))

@@ -20,6 +20,7 @@ from .._data.schema import Classes, Schema
 from .._numerics import gaussian
 from .._numerics.covariance import Blend
 from .._numerics.gaussian import Precision
+from .._numerics.guarded import positive_or_one
 from .._numerics.moments import Sums, class_sums
 from .._numerics.subspace import SubspacePrecision
 from .._numerics.whitening import Whitening
@@ -64,11 +65,15 @@ class AbstractGaussianClassifier(AbstractGenerativeClassifier):
     def _loss(self, rows: AbstractRows, *, sizes: Any = None, **keywords: Any) -> Float[Array, ""]:
         """`sizes` are the classes' in all the data, where those of a minibatch would bias it."""
         sums = class_sums(rows, self.num_classes, "diagonal")
-        counts = sums.counts if sizes is None else sizes / sizes.sum() * sums.total_weight
+        counts = (
+            sums.counts
+            if sizes is None
+            else sizes / positive_or_one(sizes.sum()) * sums.total_weight
+        )
         blend = self._blend(counts, **keywords)
         measured = rows.sum(gaussian.scatter_traces, self.means, blend.mix, self.precision)
         traces = gaussian.blend_traces(self.precision, self.means, sums, blend, measured)
-        return self._likelihood(counts / counts.sum(), traces)
+        return self._likelihood(counts / sums.total_weight, traces)
 
     def _likelihood(self, shares: Float[Array, " classes"], traces: Any) -> Float[Array, ""]:
         densities = traces / 2 - self.precision.log_normaliser

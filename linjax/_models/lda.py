@@ -21,7 +21,7 @@ from .._data.rows import AbstractRows
 from .._numerics.covariance import Blend, standard_units
 from .._numerics.discriminant import within_blend
 from .._numerics.gaussian import Precision
-from .._numerics.guarded import log_softmax
+from .._numerics.guarded import log_softmax, positive_or_one
 from .._numerics.moments import Scatter, Sums, class_sums
 from .._numerics.rank import unresolved_constants
 from .._numerics.shrinkage import ledoit_wolf
@@ -142,7 +142,9 @@ class LinearDiscriminantAnalysis(AbstractLinearClassifier, AbstractGaussianClass
         return keywords | {"shrinkage": ledoit_wolf(rows, self.num_classes)}
 
     def _blend(self, counts: Array, *, l2: Any, shrinkage: Any) -> Blend:
-        return within_blend(l2, shrinkage)._replace(mix=xp.full((1, len(counts)), 1 / counts.sum()))
+        return within_blend(l2, shrinkage)._replace(
+            mix=xp.full((1, len(counts)), 1 / positive_or_one(counts.sum()))
+        )
 
     def _solve(self, rows: AbstractRows, options: Options, **keywords: Any) -> Solution[Self]:
         if not rows.is_wide or rows.width <= _NARROW:

@@ -99,7 +99,9 @@ class LeastSquaresClassifier(AbstractLinearClassifier, AbstractClosedForm):
     def _resolve(self, rows: AbstractRows, keywords: dict[str, Any]) -> dict[str, Any]:
         if self.targets == "standard":
             return keywords
-        return keywords | {"priors": linear.class_weights(rows, 2) / total_weight(rows)}
+        return keywords | {
+            "priors": linear.class_weights(rows, 2) / positive_or_one(total_weight(rows))
+        }
 
     def _loss(self, rows: AbstractRows, *, l2: Any, priors: Any = None) -> Float[Array, ""]:
         squared_error = Partial(LeastSquaresClassifier._squared_error, self, priors)

@@ -86,12 +86,15 @@ class NonlinearDiscriminant(AbstractClassifier):
     @property
     def _model(self) -> Any:
         """The classifier as a model: a user's network is a basis whose features are the scores."""
-        if isinstance(self.classifier, AbstractModel):
-            return self.classifier
-        return BasisExpansion(self.classifier, _Logits(self.num_classes), train_basis=True)
+        model = self.classifier
+        if not isinstance(model, AbstractModel):
+            model = BasisExpansion(model, _Logits(self.num_classes), train_basis=True)
+        return model if self.feature_names is None else model._named(self.feature_names)
 
     def _unwrapped(self, model: Any) -> Any:
-        return model if isinstance(self.classifier, AbstractModel) else model.basis
+        if isinstance(self.classifier, AbstractModel):
+            return model._named(self.classifier.feature_names)
+        return model.basis
 
     @property
     def _schema(self) -> Schema:
@@ -183,7 +186,7 @@ class NonlinearDiscriminant(AbstractClassifier):
         schema = self._schema
         if y is None and not _labelled_batches(X):
             schema = dataclasses.replace(schema, labels=None)
-        rows = read_rows(schema, X, y, sample_weight)
+        rows = read_rows(schema, X, y, sample_weight, names=self._model.feature_names)
         self._require_logits(rows)
         return report(run(_calibrate, rows, self), schema, rows).model
 

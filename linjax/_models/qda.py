@@ -136,4 +136,4 @@ def _mix(counts: Float[Array, " classes"], pooling: Any) -> Float[Array, "classe
     """A class with no rows takes the pooled covariance, and every class the floor of it."""
     pooled = xp.where(counts == 0, 1, 0 if pooling is None else pooling)
     own = diagonal_matrix((1 - pooled) / positive_or_one(counts))
-    return own + (pooled[:, None] + variance_floor()) / counts.sum()
+    return own + (pooled[:, None] + variance_floor()) / positive_or_one(counts.sum())

@@ -61,7 +61,8 @@ class Sums(NamedTuple):
 
     @property
     def total_weight(self) -> Float[Array, ""]:
-        return self.counts.sum()
+        """As a divisor: 1 if every row is deleted, so that the means over no rows are 0."""
+        return positive_or_one(self.counts.sum())
 
     @property
     def priors(self) -> Float[Array, " classes"]:
