@@ -285,7 +285,7 @@ def test_the_fit_is_stationary_on_collinear_columns(family):
 def test_minibatch_losses_average_to_the_whole_loss(family):
     """Pooling and smoothing depend on all the rows, so training resolves them before it batches."""
     x, model, given = features(family), random_model(family), KEYWORDS[family]
-    keywords = model._resolve(*model._read(x, Y, None, given))
+    keywords = run(lambda rows, k: model._resolve(rows, k), *model._read(x, Y, None, given))
     batches = [model._read(x[i::40], Y[i::40], None, given)[0] for i in range(40)]
     losses = [model._loss(rows, **keywords) for rows in batches]
     assert_allclose(np.mean(losses), model.loss(x, Y, **given), rtol=2e-6)

@@ -131,6 +131,10 @@ class AbstractClosedForm(AbstractModel):
     _scatter: eqx.AbstractClassVar[Scatter]
     """The least that the moments must hold."""
 
+    def _uses_sums(self, rows: AbstractRows | None, keywords: Mapping[str, Any]) -> bool:
+        """Whether the fit to these rows, or to none, with these keywords is a formula of moments."""
+        return True
+
     @abc.abstractmethod
     def _from_sums(self, sums: Sums, rows: AbstractRows | None, **keywords: Any) -> Solution[Self]:
         """The fit to `sums`. `rows` are theirs, for a second pass if they are ill-conditioned."""

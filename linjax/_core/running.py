@@ -23,7 +23,7 @@ from .._data.inputs import as_array, as_design, readable, require_shape, rows_of
 from .._data.names import aligned
 from .._data.rows import AbstractRows, Block
 from .._data.schema import REALS, Schema
-from .._data.sharded import call_on_mesh
+from .._data.sharded import call_on_mesh, map_on_mesh
 from .._data.traced import TracedRows
 from .solution import Solution, Status, code
 
@@ -85,7 +85,8 @@ def per_row(method: Callable[..., Any], model: Any, X: Any, *, offset: Any = Non
         require_shape("offset", offset, (*lead, ...), f"{lead}: one value for each row of X")
         offset = offset.reshape(-1, *offset.shape[len(lead) :])
     rows = rows_of(Block(x, offset=offset), sparse=schema.sparse)
-    values = run(_map_rows, rows, method, model, lead)
+    call = map_on_mesh if isinstance(rows, TracedRows) else run
+    values = call(_map_rows, rows, method, model, lead)  # pyright: ignore[reportArgumentType]
     if schema.features != REALS and is_eager() and _has_gaps(values):
         explain(Schema(width, None, schema.features), rows)
     return values

@@ -22,6 +22,13 @@ T = TypeVar("T")
 
 STATIC = {"static": True}
 
+# A core makes this many multiplications in about a hundredth of a second.
+_QUICK_PRODUCT = 2**29
+# A dense Gram matrix of so few features costs no more than an iteration's sparse products.
+_NARROW = 128
+# How many rows batches are taken to have.
+_MANY_ROWS = 2**20
+
 
 class Block(NamedTuple):
     """Some rows. A row of weight 0 is padding or deleted; a NaN weight marks a bad row.
@@ -98,6 +105,13 @@ class AbstractRows(abc.ABC):
     def is_wide(self) -> bool:
         """Whether there are fewer rows than features, all in one place."""
         return self.size is not None and self.size < self.width
+
+    @property
+    def is_too_sparse(self) -> bool:
+        """Whether the rows are sparse, and products of their dense form would be slow."""
+        size = self.size or _MANY_ROWS
+        slow = size * self.width * min(size, self.width) > _QUICK_PRODUCT
+        return self.sparse and self.width > _NARROW and slow
 
     def then(self, stage: Stage, *, width: int | None = None, soft: bool | None = None) -> Self:
         """These rows with one more stage. Its arrays must travel in a `Partial` or a module.

@@ -90,6 +90,12 @@ class ShardedRows(TracedRows):
     mesh: Any = dataclasses.field(default=None, metadata=STATIC)
     axes: tuple[str, ...] | None = dataclasses.field(default=None, metadata=STATIC)
 
+    @property
+    def _current_mesh(self) -> Any:
+        """The mesh, with the kinds of axes that it has in this trace."""
+        current = jax.sharding.get_abstract_mesh()
+        return self.mesh if current.empty else current
+
     def _unsharded(self, data: Block, stages: Any) -> TracedRows:
         return TracedRows(data, stages=stages, width=self.width, soft=self.soft)
 
@@ -109,14 +115,14 @@ class ShardedRows(TracedRows):
             return (
                 jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), result) if per_row else result
             )
-        split, whole = jax.P(self.axes), jax.P()
+        split, whole, mesh = jax.P(self.axes), jax.P(), self._current_mesh
         return jax.shard_map(
             local,
-            mesh=self.mesh,
+            mesh=mesh,
             in_specs=(split, whole),
             out_specs=split if per_row else whole,
             check_vma=False,
-        )(_placed(self.data, self.mesh, self.axes), _placed(common, self.mesh))
+        )(_placed(self.data, mesh, self.axes), _placed(common, mesh))
 
     def reduce(self, function: Callable[..., T], merge: Callable[[T, T], T], *args: Any) -> T:
         def work(rows: TracedRows, axes: tuple[str, ...], *args: Any) -> T:
@@ -132,7 +138,7 @@ class ShardedRows(TracedRows):
 
     def whole(self) -> Block:
         """The rows gathered on every device: for wide data, smaller than its scatter."""
-        return self._block(_placed(self.data, self.mesh))
+        return self._block(_placed(self.data, self._current_mesh))
 
     def take(self, index: Int[Array, " picked"], live: Bool[Array, " picked"]) -> Self:
         """Each device gets every picked position, live only for the rows that it holds."""
@@ -154,24 +160,38 @@ def _merge_across(part: T, merge: Callable[[T, T], T], axes: tuple[str, ...]) ->
 
 
 def call_on_mesh(function: Callable[..., T], rows: TracedRows, *args: Any) -> T:
-    """`function(rows, *args)` as one program, called as the rows' mesh needs, if they have one."""
-    meshes = (jax.typeof(array).sharding.mesh for array in jax.tree.leaves(rows.data))
+    """`function(rows, *args)` as one program, whose results are whole on every device.
+
+    Much of a fit can't be traced on explicit axes, so within it they are automatic.
+    """
+    return call_traced(_on_automatic_axes, function, rows, *args)
+
+
+def map_on_mesh(function: Callable[..., T], rows: TracedRows, *args: Any) -> T:
+    """Like `call_on_mesh`, for a function that only maps the rows: its results stay with them."""
+    if not isinstance(rows, ShardedRows) or not rows.mesh.explicit_axes:
+        return call_on_mesh(function, rows, *args)
+    with jax.sharding.use_abstract_mesh(jax.typeof(rows.data.x).sharding.mesh):
+        return call_traced(function, rows, *args)
+
+
+def _on_automatic_axes(function: Callable[..., T], *args: Any) -> T:
+    leaves, structure = jax.tree.flatten(Boxed(args))
+    meshes = (jax.typeof(array).sharding.mesh for array in leaves)
     mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
     if mesh is None:
-        return call_traced(function, rows, *args)
+        return function(*args)
+    structures = []
+
+    def flat(*leaves: Array) -> list[Array]:
+        results, structure_out = jax.tree.flatten(
+            Boxed(function(*structure.unflatten(leaves).value))
+        )
+        structures.append(structure_out)
+        return results
+
     with jax.sharding.use_abstract_mesh(mesh):
-        if isinstance(rows, ShardedRows):
-            return call_traced(function, rows, *args)
-        # A `vmap` over fits may be what is sharded, which explicit axes can't follow through a fit.
-        leaves, structure = jax.tree.flatten(Boxed((rows, *args)))
-        outputs = []
-
-        def flat(*leaves: Array) -> list[Array]:
-            result = call_traced(function, *structure.unflatten(leaves).value)
-            leaves_out, output = jax.tree.flatten(Boxed(result))
-            outputs.append(output)
-            return leaves_out
-
-        automatic = jax.sharding.auto_axes(flat, axes=mesh.explicit_axes, out_sharding=jax.P())
-        results = automatic(*leaves)
-        return outputs[0].unflatten(results).value
+        results = jax.sharding.auto_axes(flat, axes=mesh.explicit_axes, out_sharding=jax.P())(
+            *leaves
+        )
+    return structures[0].unflatten(results).value

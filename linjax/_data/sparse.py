@@ -13,7 +13,7 @@ from .limits import require_room
 
 
 class AbstractSparse(abc.ABC):
-    """A matrix of which only some `entries` are stored, at most one in each place."""
+    """A matrix of which only some `entries` are stored, at most one other than 0 in each place."""
 
     shape: tuple[int, int]
     entries: Any

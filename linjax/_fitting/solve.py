@@ -115,6 +115,8 @@ def _solve_moments(model: Model, moments: Moments, keywords: dict[str, Any]) -> 
     if not isinstance(model, AbstractClosedForm):
         raise TypeError(f"{name} is not a formula of moments. Give solve the rows, or batches.")
     checked = read_keywords(name, model._keywords, keywords)
+    if not model._uses_sums(None, checked):
+        raise ValueError("With l1 or use_bias=False, solve needs the rows, or batches of them.")
     if checked.get("shrinkage") is AUTO:
         raise ValueError(
             'shrinkage="auto" needs a second pass over the rows. Give solve the rows, or a number.'

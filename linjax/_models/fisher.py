@@ -13,9 +13,11 @@ from .._backend import (
     dispatched,
     epsilon,
     float_dtype,
+    known,
     rounded,
     xp,
 )
+from .._convex.minimise import Task, minimise
 from .._core.keywords import AUTO
 from .._core.model import (
     AbstractClosedForm,
@@ -27,7 +29,15 @@ from .._core.model import (
     require_count,
 )
 from .._core.running import per_row, report, run
-from .._core.solution import Solution, conclude, sums_status, whitening_status
+from .._core.solution import (
+    Solution,
+    Status,
+    conclude,
+    first_of,
+    sums_status,
+    whitening_status,
+    worst,
+)
 from .._data.design import project_centred
 from .._data.rows import AbstractRows
 from .._data.schema import Classes, Schema
@@ -38,7 +48,8 @@ from .._numerics.eigen import gram_eigh
 from .._numerics.guarded import positive_or_one, root
 from .._numerics.moments import Scatter, Sums, class_sums
 from .._numerics.shrinkage import ledoit_wolf
-from .linear import outputs
+from .least_squares import SquaredError
+from .linear import num_outputs, outputs
 from .priors import ABSENT, AbstractPriorClassifier, log_priors, nearness
 
 
@@ -182,7 +193,13 @@ class FisherDiscriminant(AbstractLinearClassifier, AbstractPriorClassifier, Abst
 
     # The exact solution
 
+    def _uses_sums(self, rows: AbstractRows | None, keywords: Mapping[str, Any]) -> bool:
+        plain = keywords["shrinkage"] is None and known(~xp.any(keywords["l2"] > 0))
+        return rows is None or plain or not rows.is_too_sparse
+
     def _solve(self, rows: AbstractRows, options: Options, **keywords: Any) -> Solution[Self]:
+        if not self._uses_sums(rows, keywords):
+            return self._by_regression(rows, options, **keywords)
         rows = rows.densified()
         if rows.is_wide and self.num_classes < rows.width:
             span = discriminant.wide_span(rows, self.num_classes, **keywords)
@@ -191,6 +208,31 @@ class FisherDiscriminant(AbstractLinearClassifier, AbstractPriorClassifier, Abst
 
     def _from_sums(self, sums: Sums, rows: AbstractRows | None, **keywords: Any) -> Solution[Self]:
         return self._from_axes(discriminant.from_sums(sums, rows, len(self.components), **keywords))
+
+    def _by_regression(
+        self, rows: AbstractRows, options: Options, *, l2: Any, shrinkage: Any
+    ) -> Solution[Self]:
+        """The axes lie in the span of a ridge regression on the classes, which needs no matrix."""
+        classes = self.num_classes
+        scale, ridge = discriminant.ridge_diagonal(
+            class_sums(rows, classes, "diagonal"), l2, shrinkage
+        )
+        kept = 1 if shrinkage is None else xp.maximum(1 - shrinkage, epsilon())
+        start = xp.zeros((num_outputs(classes), rows.width + 1))
+        task = Task(
+            SquaredError(classes),
+            start,
+            scale * ridge * scale / kept,
+            None,
+            options.max_steps,
+            options.tol,
+        )
+        minimum = minimise(rows, task)
+        solution = self._within_span(
+            rows, minimum.point[: classes - 1, :-1], l2=l2, shrinkage=shrinkage
+        )
+        status = worst(solution.status, first_of((~minimum.converged, Status.max_steps)))
+        return replace(solution, status=status, steps=xp.asarray(minimum.steps, xp.int32))
 
     def _within_span(self, rows: AbstractRows, span: Array, **keywords: Any) -> Solution[Self]:
         count = len(self.components)

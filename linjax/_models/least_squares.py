@@ -1,16 +1,18 @@
 """Classification by least squares on coded targets."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
 import equinox as eqx
-from jax.tree_util import Partial
+import jax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._backend import (
     rounded,
     xp,
 )
+from .._convex.family import AbstractFamily, Derivatives, Scores, Start
 from .._core.model import (
     AbstractClosedForm,
     AbstractLinearClassifier,
@@ -37,17 +39,54 @@ from .._numerics.whitening import Whitening, whiten
 from . import linear
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SquaredError(AbstractFamily):
+    """Half the squared distance of the scores from the targets that code the row's class.
+
+    Attributes:
+        priors: For Fisher's targets, the two classes' shares.
+    """
+
+    num_classes: int = dataclasses.field(metadata={"static": True})
+    priors: Float[Array, " 2"] | None = None
+
+    quadratic: ClassVar[bool] = True
+
+    def coded(self, t: Float[Array, "classes ..."]) -> Float[Array, "outputs ..."]:
+        """The targets of class indicators `t`: a linear map."""
+        if self.priors is None:
+            return linear.outputs(t)
+        sizes = positive_or_one(self.priors).astype(t.dtype)
+        return t[1:] / sizes[1] - t[:1] / sizes[0]
+
+    def derivatives(self, scores: Scores, block: Block) -> Derivatives:
+        residual = scores - self.coded(linear.indicators(block, self.num_classes))
+        return Derivatives((residual * residual).sum(0) / 2, residual, xp.ones_like(scores))
+
+    def targets(self, block: Block) -> Float[Array, "targets rows"]:
+        """The coded targets, then the indicators' sizes, which show the classes that have rows."""
+        t = linear.indicators(block, self.num_classes)
+        return xp.concatenate([self.coded(t), xp.abs(t)])
+
+    def start(self, mean: Array, variance: Array, covariance: Array | None) -> Start:
+        coded, sizes = slice(-self.num_classes), slice(-self.num_classes, None)
+        guess = None if covariance is None else xp.column_stack([covariance[coded], mean[coded]])
+        return Start(mean[sizes], mean[coded], variance[coded].sum() / 2, guess)
+
+
 class LeastSquaresClassifier(AbstractLinearClassifier, AbstractClosedForm):
     """A linear regression on targets that code the classes.
 
-    The loss is `mean |t - (weight @ x + bias)|^2 + l2/2 |weight|^2`. The scores are not
-    probabilities: they sum to 1 for one-hot targets, but leave [0, 1].
+    The loss is `mean |t - (weight @ x + bias)|^2 + l2/2 |weight|^2 + l1 |weight|_1`. The scores
+    are not probabilities: they sum to 1 for one-hot targets, but leave [0, 1].
 
     Args:
         in_features: The number of features.
         num_classes: The number of classes.
         targets: `"standard"` is +1 and -1 for two classes, and one-hot for more. `"fisher"`, for
             two classes, is `N/N_1` and `-N/N_0`, which gives Fisher's direction.
+        use_bias: Whether to fit a bias. Without one, `bias` stays 0.
         key: For a random starting point; without it the parameters are zero.
 
     Example:
@@ -60,8 +99,9 @@ class LeastSquaresClassifier(AbstractLinearClassifier, AbstractClosedForm):
     bias: Float[Array, " outputs"]
     num_classes: int = eqx.field(static=True)
     targets: Literal["standard", "fisher"] = eqx.field(static=True)
+    use_bias: bool = eqx.field(static=True, default=True)
 
-    _keywords: ClassVar[Mapping[str, Any]] = {"l2": 0.0}
+    _keywords: ClassVar[Mapping[str, Any]] = {"l2": 0.0, "l1": None}
     _scatter: ClassVar[Scatter] = "pooled"
 
     def __init__(
@@ -70,31 +110,18 @@ class LeastSquaresClassifier(AbstractLinearClassifier, AbstractClosedForm):
         num_classes: int,
         *,
         targets: Literal["standard", "fisher"] = "standard",
+        use_bias: bool = True,
         key: PRNGKeyArray | None = None,
     ) -> None:
         self.weight, self.bias = linear.initial(in_features, linear.num_outputs(num_classes), key)
-        self.num_classes = int(num_classes)
+        self.num_classes, self.use_bias = int(num_classes), bool(use_bias)
         self.targets = require_choice("targets", targets, ("standard", "fisher"))
         if targets == "fisher" and num_classes != 2:
             raise ValueError('targets="fisher" needs two classes. Use FisherDiscriminant for more.')
 
     @property
     def _schema(self) -> Schema:
-        return Schema(self.weight.shape[-1], Classes(self.num_classes, soft=REALS))
-
-    def _coded(self, t: Float[Array, "classes ..."], priors: Any) -> Float[Array, "outputs ..."]:
-        """The targets of class indicators `t`: a linear map."""
-        if self.num_classes > 2:
-            return t
-        if self.targets == "fisher":
-            return t[1:] / positive_or_one(priors[1]) - t[:1] / positive_or_one(priors[0])
-        return t[1:] - t[:1]
-
-    def _indicators(self, block: Block) -> Float[Array, "classes rows"]:
-        return linear.indicators(block, self.num_classes)
-
-    def _squared_error(self, priors: Any, scores: Array, block: Block) -> Float[Array, " rows"]:
-        return ((self._coded(self._indicators(block), priors) - scores) ** 2).sum(0)
+        return Schema(self.weight.shape[-1], Classes(self.num_classes, soft=REALS), sparse=True)
 
     def _resolve(self, rows: AbstractRows, keywords: dict[str, Any]) -> dict[str, Any]:
         if self.targets == "standard":
@@ -103,28 +130,34 @@ class LeastSquaresClassifier(AbstractLinearClassifier, AbstractClosedForm):
             "priors": linear.class_weights(rows, 2) / positive_or_one(total_weight(rows))
         }
 
-    def _loss(self, rows: AbstractRows, *, l2: Any, priors: Any = None) -> Float[Array, ""]:
-        squared_error = Partial(LeastSquaresClassifier._squared_error, self, priors)
-        return linear.mean_loss(rows, squared_error, self.weight, self.bias, l2)
+    def _loss(self, rows: AbstractRows, *, l2: Any, l1: Any, priors: Any = None) -> Array:
+        family = SquaredError(self.num_classes, priors)
+        errors = linear.mean_loss(rows, family, self.weight, linear.used_bias(self))
+        return 2 * errors + penalty(self.weight, l2, l1)
+
+    def _uses_sums(self, rows: AbstractRows | None, keywords: Mapping[str, Any]) -> bool:
+        plain = self.use_bias and keywords["l1"] is None
+        return plain and (rows is None or not rows.is_too_sparse)
 
     def _solve(
-        self, rows: AbstractRows, options: Options, *, l2: Any, priors: Any = None
+        self, rows: AbstractRows, options: Options, *, l2: Any, l1: Any, priors: Any = None
     ) -> Solution[Self]:
+        family = SquaredError(self.num_classes, priors)
+        if not self._uses_sums(rows, {"l1": l1}) or (rows.is_wide and xp.ndim(l2)):
+            half = linear.solve_convex(
+                self, family, rows, options, l2 / 2, l1 if l1 is None else l1 / 2
+            )
+            return replace(half, loss=2 * half.loss)
+        rows = rows.densified()
         if rows.is_wide:
-            return self._by_kernel(rows.whole(), priors, l2)
-        if rows.soft:
-            sums = target_sums(rows, lambda block: self._soft_targets(priors, block))
-        else:
-            sums = class_sums(rows, self.num_classes)
+            return self._by_kernel(rows.whole(), family, l2)
+        sums = (
+            target_sums(rows, family.targets) if rows.soft else class_sums(rows, self.num_classes)
+        )
         return self._from_sums(sums, rows, l2=l2)
 
-    def _soft_targets(self, priors: Any, block: Block) -> Float[Array, "targets rows"]:
-        """The coded targets, then the indicators' sizes, which show the classes that have rows."""
-        t = self._indicators(block)
-        return xp.concatenate([self._coded(t, priors), xp.abs(t)])
-
     def _from_sums(
-        self, sums: Sums, rows: AbstractRows | None, *, l2: Any, priors: Any = None
+        self, sums: Sums, rows: AbstractRows | None, *, l2: Any, l1: None = None, priors: Any = None
     ) -> Solution[Self]:
         # The squared error has no factor 1/2, so half of l2 joins the covariance.
         return self._regress(sums, whiten(rows, sums, Blend(1.0, l2 / 2), "solution"))
@@ -134,8 +167,11 @@ class LeastSquaresClassifier(AbstractLinearClassifier, AbstractClosedForm):
         center, means = sums.centred()
         counts, priors, outputs = sums.counts, sums.priors, len(self.bias)
         if sums.targets is None:
-            codes = self._coded(xp.eye(self.num_classes, dtype=means.dtype), priors)
-            mean, covariance = codes @ priors, self._coded(priors[:, None] * means, priors)
+            coded = SquaredError(
+                self.num_classes, priors if self.targets == "fisher" else None
+            ).coded
+            codes = coded(xp.eye(self.num_classes, dtype=means.dtype))
+            mean, covariance = codes @ priors, coded(priors[:, None] * means)
             variance = ((codes - mean[:, None]) ** 2 * priors).sum()
         else:
             mean, squares, products = (part[:outputs] for part in sums.targets)
@@ -151,10 +187,10 @@ class LeastSquaresClassifier(AbstractLinearClassifier, AbstractClosedForm):
             columns=whitening.unresolved,
         )
 
-    def _by_kernel(self, block: Block, priors: Any, l2: Any) -> Solution[Self]:
+    def _by_kernel(self, block: Block, family: SquaredError, l2: Any) -> Solution[Self]:
         """The same regression, in the space of a few rows."""
-        rows, indicators = wide.centred(block, l2 > 0), self._indicators(block)
-        coded = self._coded(indicators, priors)
+        rows, indicators = wide.centred(block, l2 > 0), linear.indicators(block, self.num_classes)
+        coded = family.coded(indicators)
         mean = coded @ rows.roots**2
         targets = (coded - mean[:, None]) * rows.roots
         weight = rounded(wide.ridge(rows, targets, l2 / 2))

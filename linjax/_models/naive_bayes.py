@@ -20,7 +20,7 @@ from .._backend import (
 )
 from .._core.model import AbstractLinearClassifier, Options, linear_scores, replace
 from .._core.solution import Solution, conclude, data_status, sums_status, whitening_status
-from .._data.design import entrywise, is_sparse, project
+from .._data.design import is_sparse, project
 from .._data.rows import AbstractRows, Block, total_weight
 from .._data.schema import UNIT_INTERVAL, Classes, Schema
 from .._numerics import gaussian
@@ -166,12 +166,12 @@ def _excess_distance(x: Any, mean: Array, scales: Array) -> Float[Array, " rows"
         return gaussian.excess(z, 1)
     # The zeros' terms are all of them less the stored entries'. A tiny variance makes a term huge,
     # so each is split into a multiple of the total's last digit, which cancels exactly, and the rest.
-    terms = (mean * scales) ** 2
+    terms, is_set = (mean * scales) ** 2, x.entries != 0
     total = stop_gradient(terms.sum())
     coarse = (stop_gradient(terms) + total) - total
     parts = xp.stack([coarse, terms - coarse])
-    zeros = parts.sum(1, keepdims=True) - project(parts, entrywise(lambda a: 1 + 0 * a, x))
-    stored = x.with_entries(((x.entries - x.by_column(mean)) * x.by_column(scales)) ** 2)
+    zeros = parts.sum(1, keepdims=True) - project(parts, x.with_entries(1.0 * is_set))
+    stored = x.with_entries(is_set * ((x.entries - x.by_column(mean)) * x.by_column(scales)) ** 2)
     return zeros.sum(0) + project(xp.ones((1, len(mean))), stored)[0] - len(mean)
 
 

@@ -13,6 +13,7 @@ from .._data.design import gram
 from .cholesky import diagonal, diagonal_matrix
 from .guarded import positive_or_one, root
 from .moments import Sums, power_of_two
+from .penalty import for_each_feature
 
 Matrix = Float[Array, "features features"]
 Matrices = Float[Array, "groups features features"]
@@ -64,8 +65,9 @@ def standard_units(sums: Sums, l2: Any) -> tuple[Array, Array]:
     """Each feature's scale, and whether it is constant up to rounding."""
     center, means = stop_gradient(sums.centred())
     priors, l2 = stop_gradient((sums.priors, xp.asarray(l2)))
+    l2 = diagonal(l2) if l2.ndim == 2 else for_each_feature("l2", l2, len(center))
     spread = xp.maximum(sums.spread(), (xp.abs(means) * xp.sqrt(priors)[:, None]).max(0))
-    scale = xp.maximum(spread, xp.sqrt(diagonal(l2) if l2.ndim == 2 else l2))
+    scale = xp.maximum(spread, xp.sqrt(l2))
     constant = scale <= ROUNDINGS * epsilon() * xp.abs(center)
     scale = xp.where(constant, positive_or_one(xp.abs(center)), scale)
     scale = power_of_two(scale * 2**0.5)  # Dividing by it is exact, and it has no derivative.

@@ -17,6 +17,7 @@ from .covariance import Blend, standard_units, variance_floor
 from .eigen import gram_eigh
 from .guarded import positive_or_one, root
 from .moments import Sums, class_sums
+from .penalty import for_each_feature
 from .rank import unresolved_constants
 from .whitening import Whitening, whiten
 
@@ -97,6 +98,7 @@ def projected(
 
 def ridge_diagonal(features: Sums, l2: Any, shrinkage: Any) -> tuple[Array, Array]:
     """The diagonal that regularisation adds to the covariance, as `scale^2 * ridge`."""
+    l2 = for_each_feature("l2", l2, len(features.unit))
     scale = positive_or_one(xp.maximum(features.spread(), xp.sqrt(stop_gradient(l2))))
     ridge = (l2 * (1 / scale)) * (1 / scale)
     if shrinkage is not None:
@@ -145,18 +147,23 @@ def uniform_ridge_scale(features: Sums, l2: Any, shrinkage: Any) -> tuple[Array,
 
 def wide_span(rows: AbstractRows, num_classes: int, l2: Any, shrinkage: Any) -> Directions:
     """Directions that span the axes, from few rows: a ridge regression on the class indicators."""
-    features = class_sums(rows, num_classes, "diagonal")
+    block, features = rows.whole(), class_sums(rows, num_classes, "diagonal")
     scale, regularised, _ = uniform_ridge_scale(features, l2, shrinkage)
-    block, priors = rows.whole(), features.priors
+    priors = features.priors
     centred, labels = wide.centred(block, regularised), xp.arange(num_classes)[:, None]
     # The centred indicators sum to zero, so one of them adds nothing but its rounding errors.
     targets = ((block.y == labels) - priors[:, None]) * centred.roots * (labels != priors.argmax())
-    if shrinkage is None:
+    if shrinkage is None and xp.ndim(l2) == 0:
         return wide.ridge(centred, targets, xp.asarray(l2))
     # Shrink the rows toward their class means, and rescale the columns to make the ridge uniform.
     means, roots, kept, scale = (
         xp.asarray(a, block.x.dtype)
-        for a in (features.centred()[1], centred.roots, root(1 - shrinkage), scale)
+        for a in (
+            features.centred()[1],
+            centred.roots,
+            1 if shrinkage is None else root(1 - shrinkage),
+            scale,
+        )
     )
     between = means[block.y] * roots[:, None]
     design = (between + kept * (centred.design - between)) / scale

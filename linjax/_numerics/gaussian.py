@@ -24,6 +24,7 @@ from .classes import own
 from .covariance import Blend, variance_floor
 from .guarded import positive_or_one, root
 from .moments import Sums
+from .penalty import for_each_feature
 from .whitening import Whitening
 
 Vectors = Float[Array, "*count features"]
@@ -221,12 +222,13 @@ def blend_traces(
     """
     assert blend.mix is not None
     unit, diagonals = precision.diagonal()
+    l2 = for_each_feature("l2", blend.l2, len(unit))
     variances = (blend.mix * sums.counts) @ variances_about(sums, means, unit)
     between = sums.centred()[1] * root(sums.priors * blend.between)[:, None]
     return (
         (1 - blend.shrinkage) * measured
         + blend.shrinkage * (variances * diagonals).sum(1)
         + precision.squared_lengths(between).sum(1)
-        + (blend.l2 / unit / unit * diagonals).sum(1)  # In this order, l2 = 0 can't overflow.
+        + (l2 / unit / unit * diagonals).sum(1)  # In this order, l2 = 0 can't overflow.
         + precision.filler_trace()
     )

@@ -217,7 +217,7 @@ def _sparse_sums(block: Block, classes: int) -> Sums:
     """Diagonal sums, from the stored entries and from the weight of the zeros that are not."""
     x, y, weight = block.x, labels(block, classes), block.weight
     counts = class_counts(y, weight, classes)[:, None]
-    cells, stored = x.cells(y), x.by_row(weight)
+    cells, stored = x.cells(y), x.by_row(weight) * (x.entries != 0)
     largest = segment_max(xp.abs(stop_gradient(x.entries)), cells[1], x.shape[1])
     unit = power_of_two(xp.maximum(largest, 0))
     z = x.entries / x.by_column(positive_or_one(unit))
