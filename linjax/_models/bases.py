@@ -24,7 +24,8 @@ from .._numerics import categories
 _BLOCK_ROWS = 1024
 _MAX_DEGREE = 64
 
-# Up to this many features, plain differences cost no more than a product, and lose no digits.
+# Among so few features, rows may be many widths apart, and a product loses the distances of near
+# ones. It is then taken with digits to spare, or if the back end has none, by plain differences.
 _FEW_FEATURES = 16
 
 
@@ -135,14 +136,17 @@ class RBF(AbstractBasis):
         return self.centers.shape[-2]
 
     def _expand(self, x: Float[Array, "rows features"]) -> Float[Array, "rows expanded"]:
-        centers, width = xp.asarray(self.centers, x.dtype), xp.asarray(self.width, x.dtype)
-        if self.in_features <= _FEW_FEATURES:
-            gaps = ((a[:, None] - c) / width for a, c in zip(x.T, centers.T, strict=True))
+        dtype = xp.result_type(float) if self.in_features <= _FEW_FEATURES else x.dtype
+        z, centers, width = (xp.asarray(array, dtype) for array in (x, self.centers, self.width))
+        if self.in_features <= _FEW_FEATURES and dtype == float_dtype():
+            gaps = ((a[:, None] - c) / width for a, c in zip(z.T, centers.T, strict=True))
             return xp.exp(functools.reduce(xp.add, map(xp.square, gaps)) / -2)
+        # -|z - c|^2 / 2 is the product of (z, |z|^2 / 2, 1) and (c, -1, -|c|^2 / 2).
         origin, unit = stop_gradient((centers.mean(0), xp.abs(width).max()))
-        z, centers = (x - origin) / unit, (centers - origin) / unit
-        halves = z @ centers.T - (z**2).sum(1, keepdims=True) / 2 - (centers**2).sum(1) / 2
-        return xp.exp(halves * (unit / width) ** 2)
+        z, c = (z - origin) / unit, (centers - origin) / unit
+        z = xp.column_stack([z, xp.einsum("ij,ij->i", z, z) / 2, xp.ones(len(z), dtype)])
+        c = xp.column_stack([c, -xp.ones(len(c), dtype), xp.einsum("ij,ij->i", c, c) / -2])
+        return xp.exp(xp.asarray(z @ (c.T * (unit / width) ** 2), x.dtype))
 
 
 class RandomFourier(AbstractBasis):
