@@ -22,9 +22,9 @@ from .problem import Problem, predictor, weighted
 
 # The most parameters in one Hessian, and the most entries in the Hessians of all the outputs.
 _MOST_COUPLED, _MOST_ENTRIES = 512, 2**24
-# A sample has at least this many rows for each parameter: its eigenvalues are then within a
-# factor of three of the Hessian's.
-_OVERSAMPLING = 5
+# The rows in a sample, for each parameter. Its eigenvalues are then within a factor of 3, or
+# within 15%, of the Hessian's.
+_FEWEST_DRAWS, _MOST_DRAWS = 5, 200
 # A sample may miss a direction, so this share of the Hessian before it is added.
 _PADDING = 0.01
 # An exact Hessian that costs at most this many passes is measured at every step.
@@ -58,7 +58,7 @@ class Layout:
 
     @classmethod
     def of(cls, family: AbstractFamily, size: int, terms: int, outputs: int) -> "Layout":
-        """The fullest Hessian that fits, from as many rows as a quarter of a pass pays for."""
+        """The fullest Hessian that fits, from as many rows as keep it cheap."""
         outputs -= family.extras
         if outputs == 1 or family.quadratic or outputs * terms**2 > _MOST_ENTRIES:
             kind, count, side = "shared", 1, terms
@@ -67,8 +67,10 @@ class Layout:
         else:
             kind, count, side = "blocks", outputs, terms
         one_pass, each_row = pass_cost(size, terms, outputs), count * (terms**2 + side**2 / 2)
-        drawn = min(max((one_pass / 4 + _OVERHEAD) / each_row, _OVERSAMPLING * side), size)
-        cost = 1 + (drawn < size) + 2 * (drawn * each_row + count * side**3) / one_pass
+        affordable = (_CHEAP - 1) * one_pass / each_row
+        drawn = min(max(affordable, _FEWEST_DRAWS * side), _MOST_DRAWS * side)
+        drawn = size if size <= max(affordable, drawn) else drawn
+        cost = 1 + (drawn < size) + (drawn * each_row + count * side**3) / one_pass
         whole = kind != "shared" and (kind == "coupled" or not family.shift_invariant)
         exact = (
             drawn == size and not (family.extras or family.quadratic) and (whole or outputs == 1)

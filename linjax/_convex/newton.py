@@ -34,7 +34,8 @@ _GROWTH = 4
 _FORCING = 0.03
 # After a step whose decrement is under this share of the loss, the next may be the last.
 _NEAR = 1e-3
-_MOST_PRODUCTS = 500
+# The products that a system takes with a good preconditioner, and the most that it may take.
+_FEW_PRODUCTS, _MOST_PRODUCTS = 2, 500
 
 
 class Limits(NamedTuple):
@@ -62,7 +63,7 @@ class State(NamedTuple):
 
     Attributes:
         steps: -1 until the first point has been evaluated.
-        spent: The passes made since the preconditioner was measured.
+        spent: The passes that a better preconditioner would have saved, since this one was measured.
         noise: The decrement that rounding errors alone would give.
         small: Whether the decrement of `step` is negligible.
         separating: The terms that can grow without end.
@@ -200,7 +201,7 @@ def _propose(
     return state._replace(
         step=step,
         length=xp.ones_like(state.length),
-        spent=xp.where(stale, xp.inf, state.spent + 1 + products),
+        spent=xp.where(stale, xp.inf, state.spent + xp.maximum(products - _FEW_PRODUCTS, 0)),
         small=small,
         separating=separating,
         converged=going & (optimal | exhausted),
@@ -275,5 +276,5 @@ def _newton_step(
         target = xp.where(fresh, xp.inf, target)
     most = limits.patience or _MOST_PRODUCTS
     if hessian.sees_correlations:  # Rather than go on for long with a stale one, measure it again.
-        most = xp.where(fresh, most, 2 * hessian.cost)
+        most = xp.where(fresh, most, hessian.cost / 2 + 2 * _FEW_PRODUCTS)
     return conjugate_gradients(times, precondition, right, unsolved, most * wanted, first)
