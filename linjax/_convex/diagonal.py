@@ -45,7 +45,7 @@ class Diagonal:
     cost: float = dataclasses.field(metadata=STATIC)
 
     usable: ClassVar[bool] = False
-    exact: ClassVar[bool] = False
+    least: ClassVar[float] = 0.0
     direct: ClassVar[bool] = False
     sees_correlations: ClassVar[bool] = False
 

@@ -29,6 +29,9 @@ _FEWEST_DRAWS, _MOST_DRAWS = 5, 200
 _PADDING = 0.01
 # An exact Hessian that costs at most this many passes is measured at every step.
 _CHEAP = 3
+# A column's typical size is the geometric mean over so many rows of each block. Nearly all of
+# the curvature that this size would give may be lost.
+_TYPICAL_ROWS, _LOW = 64, 0.01
 # The random projections that estimate a row's leverage.
 _PROJECTIONS = 4
 # Products of fewer outputs than this wait for memory, and fewer multiplications for the caller.
@@ -47,14 +50,15 @@ class Layout:
     Attributes:
         kind: One matrix for all parameters, one for each output, or one that the outputs share.
         share: Of the rows that are drawn.
-        cost: Of measuring and factorising it, in passes.
-        exact: Whether it is the whole Hessian.
+        cost: Of measuring and factorising it, in passes; or 0 if it is worth that at every step.
+        direct: Whether it is the Hessian itself, so that it needs no iteration. One that couples
+            the outputs does: an outlier can hold two classes together, which no frame undoes.
     """
 
     kind: Literal["coupled", "blocks", "shared"]
     share: float
     cost: float
-    exact: bool
+    direct: bool
 
     @classmethod
     def of(cls, family: AbstractFamily, size: int, terms: int, outputs: int) -> "Layout":
@@ -71,11 +75,10 @@ class Layout:
         drawn = min(max(affordable, _FEWEST_DRAWS * side), _MOST_DRAWS * side)
         drawn = size if size <= max(affordable, drawn) else drawn
         cost = 1 + (drawn < size) + (drawn * each_row + count * side**3) / one_pass
-        whole = kind != "shared" and (kind == "coupled" or not family.shift_invariant)
-        exact = (
-            drawn == size and not (family.extras or family.quadratic) and (whole or outputs == 1)
-        )
-        return cls(kind, drawn / size, cost, exact)
+        whole = drawn == size and outputs == 1 and not (family.extras or family.quadratic)
+        if drawn == size and cost <= _CHEAP:
+            return cls(kind, 1, 0, whole)
+        return cls(kind, drawn / size, cost, direct=False)
 
 
 class Frame(NamedTuple):
@@ -102,6 +105,7 @@ class Factored:
         scale: Each feature's rough size, in units of which its square can't overflow.
         curvature: Each output's mean curvature.
         size: Each feature's root mean square, with the rows weighted by their curvature.
+        least: A low estimate of each parameter's curvature, which no outlier can raise.
     """
 
     matrix: Float[Array, "terms terms"]
@@ -110,6 +114,7 @@ class Factored:
     scale: Float[Array, " features"]
     curvature: Float[Array, " outputs"]
     size: Float[Array, " features"]
+    least: Point
     layout: Layout = dataclasses.field(metadata=STATIC)
 
     sees_correlations: ClassVar[bool] = True
@@ -129,7 +134,16 @@ class Factored:
         else:
             side = terms if layout.kind == "blocks" else count * terms
             root = xp.zeros((count * terms // side, side, side))
-        return cls(frame.matrix, root, frame, scale, curvature, scale, layout)
+        return cls(
+            frame.matrix,
+            root,
+            frame,
+            scale,
+            curvature,
+            scale,
+            xp.zeros((len(curvature), terms)),
+            layout,
+        )
 
     @property
     def usable(self) -> bool:
@@ -138,16 +152,11 @@ class Factored:
 
     @property
     def direct(self) -> bool:
-        """Whether it is the Hessian itself, and cheap enough to be measured at every step."""
-        return self.layout.exact and self.layout.cost <= _CHEAP
+        return self.layout.direct
 
     @property
     def cost(self) -> float:
         return self.layout.cost
-
-    @property
-    def exact(self) -> bool:
-        return self.layout.exact
 
     @property
     def amplification(self) -> Float[Array, ""]:
@@ -174,7 +183,7 @@ class Factored:
         sketch = _projections(len(frame.matrix)) @ frame.matrix
         measure = functools.partial(_measure, layout)
         sums = expanded.sum(measure, problem.family, frame.matrix, sketch, self.scale)
-        hessian, curvature, squares = (part / problem.total_weight for part in sums)
+        hessian, curvature, squares = (part / problem.total_weight for part in sums[:3])
         curvature = xp.where(problem.present, positive_or_one(curvature), 0)
         count = len(curvature) - problem.family.extras
         present, own = problem.present[:count], curvature[:count]
@@ -199,7 +208,11 @@ class Factored:
                     blocks, xp.where(present, own, xp.inf).min() / mean, present, pooled
                 )
             matrix, root = frame.matrix, _inverse_root(xp.asarray(hessian + blocks, dtype), epsilon)
-        return Factored(matrix, root, new, self.scale, positive_or_one(curvature), size, layout)
+        curvature, least = positive_or_one(curvature), self.least
+        if count > 1:
+            typical = xp.append(xp.exp(sums[3][0] / positive_or_one(sums[3][1])), 1)
+            least = _LOW * curvature[:, None] * typical**2
+        return Factored(matrix, root, new, self.scale, curvature, size, least, layout)
 
 
 @functools.cache
@@ -235,8 +248,8 @@ def _coupled(blocks: Array, least: Array, present: Array, pooled: Array) -> Arra
 
 def _measure(
     layout: Layout, block: Block, family: AbstractFamily, matrix: Array, sketch: Array, scale: Array
-) -> tuple[Array, Array, Array]:
-    """A block's Hessian in the frame `matrix`, its curvature, and that times each square."""
+) -> tuple:
+    """A block's Hessian in the frame, its curvature, that times each square, and `_logarithms`."""
     x, hessians = block.x, block.y.derivatives.curvature
     every = weighted(xp.abs(family.diagonal(hessians)), block.weight)
     each = every[: len(every) - family.extras]
@@ -247,11 +260,12 @@ def _measure(
         index, mass = _draw(curvature, leverage, layout.share)
         drawn, index = xp.take(x, index, 0, mode="clip"), index[0]
     squares = mass[:, None] @ xp.square(drawn * xp.asarray(1 / scale, x.dtype))
+    others = every.sum(1), squares.sum((0, 1)), _logarithms(block) if len(each) > 1 else None
     matrix = xp.asarray(matrix, x.dtype)
     z = drawn @ matrix[:, :-1].T + matrix[:, -1]
     if layout.kind != "coupled":
         z = z * xp.sqrt(mass)[..., None]
-        return z.mT @ z, every.sum(1), squares.sum((0, 1))
+        return z.mT @ z, *others
     z, count, terms = z[0], len(each), len(matrix)
 
     def outer(factors: Array) -> Array:
@@ -264,7 +278,13 @@ def _measure(
     within = (outer(each[:, index] / total * mass[0]) @ z).reshape(count, terms, 1, terms)
     same = xp.eye(count, dtype=bool)[:, None, :, None]
     whole = xp.where(same, within, -across.reshape(count, terms, count, terms))
-    return whole.reshape(1, *across.shape), every.sum(1), squares.sum((0, 1))
+    return whole.reshape(1, *across.shape), *others
+
+
+def _logarithms(block: Block) -> Float[Array, "2 features"]:
+    """Of the first rows' entries that aren't 0, the sum of their logarithms, and their number."""
+    sizes = xp.abs(block.x[:_TYPICAL_ROWS]) * (block.weight[:_TYPICAL_ROWS, None] > 0)
+    return xp.stack([xp.log(positive_or_one(sizes)), xp.sign(sizes)]).sum(1)
 
 
 def _draw(

@@ -28,7 +28,7 @@ _INDISTINCT = 1e-4
 _SHORTEST = 1e-20
 # What is left of a step that leaps, and of a start that is worse than none.
 _RETREAT = 0.3
-# A step leaps if it takes a score past saturation plus this multiple of what it was.
+# A step leaps if it takes an unsaturated score past saturation plus this multiple of what it was.
 _GROWTH = 4
 # Far from the optimum, a system is solved until this share of its gain is left.
 _FORCING = 0.03
@@ -140,7 +140,8 @@ def _evaluate(block: Block, family: AbstractFamily, step: Point, penalised: Flag
     if family.saturation == math.inf or known(penalised or abs(after).max() <= family.saturation):
         return sums, xp.zeros(())
     before = xp.sign(after) * (after - predictor(step, block.x, family.extras))
-    leaps = xp.abs(after) > family.saturation + _GROWTH * xp.maximum(before, 0)
+    limit = family.saturation + _GROWTH * xp.maximum(before, 0)
+    leaps = (xp.abs(after) > limit) & (before < family.saturation)
     return sums, (leaps * block.weight).sum() * ~penalised
 
 
@@ -221,7 +222,7 @@ def _refreshed(
     old, true = state.preconditioner, xp.ones((), bool)
     if problem.family.quadratic and old.sees_correlations:
         return state, true
-    if old.direct or problem.l1 is not None:
+    if old.cost == 0 or problem.l1 is not None:
         return state._replace(preconditioner=old.measured(problem, expanded)), true
     stale = state.spent >= old.cost
     new = when(wanted & stale, lambda: old.measured(problem, expanded), old)
@@ -259,21 +260,19 @@ def _newton_step(
         step = lasso.proximal_step(problem, times, hessian, state.point, state.gradient, target)
         return step, 0, true
 
-    # A stale or a diagonal preconditioner may overlook a direction of little curvature. But none
-    # has less than the ridge, which so bounds what the last step leaves to gain.
+    # The preconditioner may overlook a direction of little curvature. But none has less than the
+    # ridge, which so bounds what the last step leaves to gain. A fresh Hessian overlooks one only
+    # beside an outlier's, and only with several outputs.
     negligible = limits.negligible * loss + state.noise
-    doubtful = (size <= negligible) & ~(fresh & hessian.sees_correlations)
-    inverse_ridge = (problem.l2 > 0) / positive_or_one(problem.l2)
+    least = problem.l2 + fresh * hessian.least
+    doubtful = (size <= negligible) & ~(fresh & (hessian.sees_correlations and len(right) == 1))
 
     def unsolved(residual: Point, size: Scalar) -> Flag:
         if known(size > target or not doubtful):
             return size > target
-        return (size > target) | doubtful & (
-            xp.vdot(residual * inverse_ridge, residual) > negligible
-        )
+        bound = xp.vdot(residual * (least > 0) / positive_or_one(least), residual)
+        return (size > target) | doubtful & (bound > negligible)
 
-    if hessian.exact:
-        target = xp.where(fresh, xp.inf, target)
     most = limits.patience or _MOST_PRODUCTS
     if hessian.sees_correlations:  # Rather than go on for long with a stale one, measure it again.
         most = xp.where(fresh, most, hessian.cost / 2 + 2 * _FEW_PRODUCTS)

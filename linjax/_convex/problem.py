@@ -7,7 +7,7 @@ import jax
 from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float
 
-from .._backend import known, xp
+from .._backend import is_differentiated, known, xp
 from .._data.design import Design, combine, project
 from .._data.rows import AbstractRows, Block
 from .._numerics.penalty import penalty
@@ -38,7 +38,11 @@ def scores_of(point: Point, block: Block, extras: int = 0) -> Scores:
         offset = block.offset.reshape(len(block.offset), -1).T
         offset = offset[1:] - offset[:1] if len(offset) > len(scores) else offset  # Two classes.
         scores = scores + (xp.pad(offset, ((0, extras), (0, 0))) if extras else offset)
-    return scores
+    if known(block.weight.all()):
+        return scores
+    # A deleted row may overflow, and 0 times infinity is NaN.
+    deleted = (block.weight == 0) & xp.logical_not(is_differentiated(block.weight))
+    return xp.where(deleted & (xp.arange(len(scores)) < len(scores) - extras)[:, None], 0, scores)
 
 
 def weighted(values: Array, weight: Float[Array, " rows"]) -> Array:

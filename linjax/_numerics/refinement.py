@@ -8,8 +8,9 @@ from .._backend import epsilon, linalg, loop, when, xp
 from .._data.design import combine, gram, project
 from .._data.rows import AbstractRows, Block
 from .cholesky import diagonal, row_inflations, safe_inverse_factor
-from .classes import centred_on, class_grams, labels, own
+from .classes import centred_on, class_grams, class_totals, labels, own
 from .covariance import Covariance, Matrices
+from .guarded import positive_or_one
 from .moments import Sums
 
 # Each pass divides the condition number by about `1 / sqrt(eps)`, so few are ever needed.
@@ -72,7 +73,16 @@ def _whitened(residuals: Residuals, covariance: Covariance, factor: Matrices) ->
     """`U C U'` for each covariance, with the scatters in it measured on the whitened rows."""
     mix = covariance.mix
     if len(factor) == 1:
-        scatter = residuals.sum(lambda z, y, w: gram(project(factor[0], z).T, w * own(mix[0], y)))
+
+        def moments(z: Array, y: Array, weight: Array) -> tuple[Array, Array]:
+            white = project(factor[0], z).T
+            return gram(white, weight * own(mix[0], y)), class_totals(
+                white, y, weight, mix.shape[1]
+            )
+
+        # The errors of the means would pass for spread in a direction that has none.
+        scatter, totals = residuals.sum(moments)
+        scatter = scatter - gram(totals, mix[0] / positive_or_one(residuals.sums.counts))
     else:
         # The part that all the classes share is measured once, in coordinates that suit them all.
         common = safe_inverse_factor(covariance.matrices().mean(0), residuals.rows.epsilon)
