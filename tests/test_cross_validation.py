@@ -8,9 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import linjax as lj
 from linjax._data.inputs import read_block
-from linjax._fitting import held_out
 from linjax._fitting.folds import read_folds
-
 
 X, y = blobs(30, 4, 3, shift=1.5)
 WEIGHT, FOLDS = 1.0 + np.arange(90) % 4, np.arange(90) % 3
@@ -64,11 +62,6 @@ def test_a_basis_expansion_equals_refits():
 def test_ill_conditioned_and_collinear_folds_get_their_second_pass():
     assert_equals_refits(SQUARES, X @ mixing(4, 1e4), y, L2, 1e-3)
     assert_equals_refits(SQUARES, X[:, [0, 1, 2, 2]], y, L2)
-
-
-def test_folds_too_large_to_gather_equal_refits(monkeypatch):
-    monkeypatch.setattr(held_out, "_MAX_GATHERED", 0)
-    assert_equals_refits(SQUARES, X, y, L2)
 
 
 def test_a_glm_keeps_each_rows_offset():

@@ -22,6 +22,7 @@ _DOMAINS = {
     "shrinkage": UNIT_INTERVAL,
     "pooling": UNIT_INTERVAL,
 }
+PENALTIES = frozenset(_DOMAINS)
 _FOR_EACH_FEATURE = ("l2", "l1")
 
 

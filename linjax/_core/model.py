@@ -135,6 +135,10 @@ class AbstractClosedForm(AbstractModel):
         """Whether the fit to these rows, or to none, with these keywords is a formula of moments."""
         return True
 
+    def _loss_from_sums(self, sums: Sums, precision: float) -> Float[Array, ""] | None:
+        """The loss with no penalty, if sums of that `precision` are known to give it accurately."""
+        return None
+
     @abc.abstractmethod
     def _from_sums(self, sums: Sums, rows: AbstractRows | None, **keywords: Any) -> Solution[Self]:
         """The fit to `sums`. `rows` are theirs, for a second pass if they are ill-conditioned."""

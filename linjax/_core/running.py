@@ -13,7 +13,6 @@ from .._backend import (
     is_eager,
     known,
     single_threaded_blas,
-    to_numpy,
     xp,
 )
 from .._data.design import finite_rows
@@ -24,6 +23,7 @@ from .._data.names import aligned
 from .._data.rows import AbstractRows, Block
 from .._data.schema import REALS, Schema
 from .._data.sharded import call_on_mesh, map_on_mesh
+from .._data.stacks import predictor_for
 from .._data.traced import TracedRows
 from .solution import Solution, Status, code
 
@@ -94,9 +94,6 @@ def per_row(method: Callable[..., Any], model: Any, X: Any, *, offset: Any = Non
 
 def _map_rows(rows: AbstractRows, method: Callable[..., Any], model: Any, lead: tuple) -> Any:
     features = model._schema.features
-    predictor = model._predictor() if hasattr(model, "_predictor") else model
-    if isinstance(rows, HostRows):  # Parameters in float64 would promote each block.
-        predictor = to_numpy(predictor, rows.dtype)
 
     def of_block(block: Block, predictor: Any) -> Any:
         x = features.marked(block.x)
@@ -107,7 +104,7 @@ def _map_rows(rows: AbstractRows, method: Callable[..., Any], model: Any, lead: 
         spoilt = {"i": -1, "b": True}.get(values.dtype.kind, xp.nan)
         return xp.where(finite.reshape(-1, *(1,) * (values.ndim - 1)), values, spoilt)
 
-    values = rows.map(of_block, predictor)
+    values = rows.map(of_block, predictor_for(rows, model))
     return values.reshape(lead + values.shape[1:])
 
 

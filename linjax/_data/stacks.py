@@ -14,10 +14,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from .._backend import Boxed, float_dtype, in_threads, is_eager, xp
-from .design import Design
+from .._backend import Boxed, float_dtype, in_threads, is_eager, to_numpy, xp
+from .design import Design, is_sparse
 from .host import HostRows
-from .rows import AbstractRows
+from .inputs import readable
+from .rows import AbstractRows, Block
+from .sharded import gathered
 
 T = TypeVar("T")
 
@@ -118,6 +120,36 @@ def counted(rows: Any, counts: Int[Array, " rows"], most: int | None = None) -> 
     if most is None:
         return rows
     return rows.take(jnp.flatnonzero(counts, size=most), xp.arange(most) < (counts > 0).sum())
+
+
+def as_given(data: Block, counts: Int[Array, " rows"], most: int) -> tuple[Any, Any, Any]:
+    """`X`, `y` and the weights of the rows that have `counts`, in the forms that users pass.
+
+    A trace fills them up to `most` with rows of zeros, of weight 0.
+    """
+    weight = counts if data.weight is None else counts * readable(gathered(data.weight))
+    if is_eager():
+        index = np.flatnonzero(weight)
+        x, y = (array if is_sparse(array) else np.asarray(array) for array in data[:2])
+        x = x[index]
+        return getattr(x, "matrix", x), y[index], np.asarray(weight, float)[index]
+    index = jnp.flatnonzero(weight, size=most, fill_value=len(weight))
+
+    def picked(array: Any) -> Any:
+        if not is_sparse(array):
+            return jnp.asarray(gathered(array)).at[index].get(mode="fill", fill_value=0)
+        from jax.experimental.sparse import BCOO  # noqa: PLC0415  It is slow to import.
+
+        part = array[index]
+        return BCOO((part.entries, jnp.stack([part.row, part.column], 1)), shape=part.shape)
+
+    return picked(data.x), picked(data.y), picked(weight.astype(float_dtype()))
+
+
+def predictor_for(rows: AbstractRows, model: Any) -> Any:
+    """`model._predictor()`, in the dtype of the rows' blocks, so that it promotes none."""
+    predictor = model._predictor() if hasattr(model, "_predictor") else model
+    return to_numpy(predictor, rows.dtype) if isinstance(rows, HostRows) else predictor
 
 
 def pair_picker(

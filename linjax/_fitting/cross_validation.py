@@ -1,8 +1,7 @@
-"""`cross_validate`: choose a model's keywords by its loss on held-out rows."""
+"""`cross_validate`: choose a model's keywords by how it does on held-out rows."""
 
-import dataclasses
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Generic
 
 import equinox as eqx
@@ -12,34 +11,38 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._backend import compiled, epsilon
+from .._backend import dispatched, xp
 from .._core.keywords import read_keywords
-from .._core.model import replace
 from .._core.running import explain, report, run
-from .._core.solution import Solution, Status, code, is_failure
-from .._data.host import HostRows
+from .._core.solution import Solution, Status, code, is_failure, status_counts
 from .._data.inputs import is_batches
 from .._data.rows import AbstractRows
-from .._data.stacks import item
-from .._models.expansion import BasisExpansion
+from .._display import Displayed, Table, abridged
 from .._models.perceptron import Perceptron
-from .folds import Folds, read_folds
-from .held_out import Scored, Search, score_folds
-from .solve import Model, fit, read_options, require_model, with_keywords_checked
+from .folds import read_folds
+from .held_out import Scored, Search, score_folds, score_folds_by
+from .path import keywords_at, strongest_first
+from .solve import Model, fit, read_options, require_model
 
 
-class CrossValidation(eqx.Module, Generic[Model]):
+class CrossValidation(Displayed, eqx.Module, Generic[Model]):
     """How each point of a grid did on each held-out fold, and the fit at the best one.
+
+    Held-out rows of a class that the training rows lack count as errors in `accuracy`, and are
+    left out of `loss` and `score`.
 
     Attributes:
         grid: For each keyword that varies, its value at each point.
         loss: The model's loss on the held-out rows, with no penalty.
-        accuracy: The share of their weight that `predict` gets right. NaN for a Gaussian or
-            Poisson `GLM`.
-        best: The keywords that vary, at the point of least mean loss. Of equal points, the one
-            with the largest values. If the loss is the same everywhere, accuracy decides.
+        accuracy: The share of their weight that `predict` gets right. NaN for a `GLM` whose
+            response is not a proportion.
+        best: The keywords that vary, at the point of highest mean `score`. Of equal points, the
+            one with the largest values.
         solution: The fit to all the rows, at `best`.
         status: How each fit ended, as a `Status`.
+        score: The given `score` of each fit. By default it is minus the loss; or minus the Brier
+            score for Fisher's discriminant and the generative classifiers, whose losses don't
+            measure their predictions; or the accuracy if the grid changes the loss itself.
     """
 
     grid: dict[str, Float[Array, " points"]]
@@ -48,6 +51,24 @@ class CrossValidation(eqx.Module, Generic[Model]):
     best: dict[str, Any]
     solution: Solution[Model]
     status: Status
+    score: Float[Array, "points folds"]
+
+    def _table(self) -> Table:
+        """A line of means over the folds for each point."""
+        name, shape = type(self.solution.model).__name__, self.loss.shape
+        caption = f"Cross-validation of {name}, {shape[-1]} folds: {status_counts(self.status)}"
+        if len(shape) > 2:
+            return Table(caption)
+        means = {n: np.asarray(getattr(self, n)).mean(1) for n in ("score", "loss", "accuracy")}
+        columns = jax.device_get(self.grid) | means
+        best = int(np.argmin(sum(abs(columns[name] - self.best[name]) for name in self.grid)))
+
+        def line(point: int) -> list[str]:
+            label = f"{point} (best)" if point == best and self.grid else str(point)
+            return [label, *(f"{columns[name][point]:.4g}" for name in names)]
+
+        names = [*self.grid, *means]
+        return Table(caption, [["point", *names], *abridged(shape[0], line, [best])])
 
 
 def cross_validate(
@@ -58,6 +79,7 @@ def cross_validate(
     grid: Mapping[str, Any] | None = None,
     folds: Any = 5,
     key: PRNGKeyArray | None = None,
+    score: Callable[..., Any] | None = None,
     sample_weight: Any = None,
     max_steps: int | None = None,
     tol: float | None = None,
@@ -75,10 +97,11 @@ def cross_validate(
         y: The labels.
         grid: The values to try for some of the model's keywords. Several keywords give every
             combination, with the last one changing fastest. Without it there is one point.
-        folds: A count, or each row's fold, such as the group that it belongs to. For a count, the
-            rows are sorted by label and dealt to the folds in turn, so each has its share of every
-            class.
+        folds: A count; or each row's fold, such as the group that it belongs to; or `(train, test)`
+            indices for each fold, as scikit-learn's splitters give. For a count, the rows are
+            sorted by label and dealt to the folds in turn, so each has its share of every class.
         key: Shuffles each class's rows before they are dealt.
+        score: `score(model, X, y, weight)` of a fit and its held-out rows. The highest mean wins.
         sample_weight: How many times each row counts, in fitting and in scoring.
         max_steps: As in `solve`.
         tol: As in `solve`.
@@ -97,21 +120,26 @@ def cross_validate(
         raise TypeError(f"{type(model).__name__} takes no labels, so it has no held-out score.")
     if is_batches(X, y):
         raise TypeError("cross_validate needs X and y as arrays, which may be memory maps.")
+    if score is not None and not callable(score):
+        raise TypeError(f"score must be a function of (model, X, y, weight), not {score!r:.80}.")
     rows: Any
     rows, fixed = model._read(X, y, sample_weight, keywords)
     points = _read_grid(model, {} if grid is None else grid, keywords)
     split = read_folds(folds, rows.data, key)
-    order = _strongest_first(points)
-    search = Search(
-        _unlearnt(model), read_options(max_steps, tol), fixed, item(points, order), order
-    )
-    scored, best, solution = run(_validate, rows, search, split)
-    _report(scored.status, model, rows)
-    best = {name: best[name] for name in points}  # A compiled function sorts the names.
-    if not isinstance(scored.loss, Tracer):
-        best = {name: np.asarray(value).item() for name, value in best.items()}
+    search = Search(_unlearnt(model), read_options(max_steps, tol), fixed, points)
+    if score is None:
+        scored = run(score_folds, rows, search, split)
+    else:
+        scored = score_folds_by(score, rows, search, split)
+    (loss, accuracy, scores, status), place = _by_point(scored, tuple(points.values()))
+    _report(status, model, rows)
+    if isinstance(place, Tracer):
+        best = {name: jnp.asarray(values)[place] for name, values in points.items()}
+    else:
+        best = {name: values[int(place)].item() for name, values in points.items()}
+    solution = run(fit, rows, search.model, search.options, keywords_at(model, fixed, best))
     solution = report(solution, model._schema, rows)
-    return CrossValidation(points, scored.loss, scored.accuracy, best, solution, scored.status)
+    return CrossValidation(points, loss, accuracy, best, solution, status, scores)
 
 
 def _unlearnt(model: Model) -> Model:
@@ -121,7 +149,11 @@ def _unlearnt(model: Model) -> Model:
         return isinstance(part, Perceptron)
 
     def zeroed(part: Any) -> Any:
-        return jax.tree.map(jnp.zeros_like, part) if is_perceptron(part) else part
+        return (
+            jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), part)
+            if is_perceptron(part)
+            else part
+        )
 
     return jax.tree.map(zeroed, model, is_leaf=is_perceptron)
 
@@ -146,46 +178,14 @@ def _read_grid(model: Any, grid: Any, fixed: Mapping[str, Any]) -> dict[str, Any
     return {name: axis[at] for name, axis, at in zip(grid, axes, index, strict=True)}
 
 
-def _strongest_first(points: dict[str, Any]) -> Any:
-    if not points:
-        return np.zeros(1, int)
-    columns = list(points.values())[::-1]
-    xp: Any = jnp if any(isinstance(column, jax.Array) for column in columns) else np
-    return xp.lexsort([-column for column in columns])
-
-
-def _validate(
-    rows: AbstractRows, search: Search, folds: Folds
-) -> tuple[Scored, dict[str, Any], Solution]:
-    """The `(points, folds)` scores in the user's order, the best point, and the fit there."""
-    model = search.model
-    if isinstance(model, BasisExpansion):
-        expanded, inner = model._expanded(rows), search._replace(model=model.head)
-        if inner.shares_sums(expanded, folds):
-            scored, best, solution = _validate(expanded, inner, folds)
-            fitted = replace(model, head=solution.model)
-            return scored, best, dataclasses.replace(solution, model=fitted)
-    scored, sums = score_folds(rows, search, folds)
-    scored, place = _tabulated(scored, search.places)
-    best = item(search.grid, int(place) if isinstance(rows, HostRows) else place)
-    keywords = search.keywords(best)
-    if sums is None:
-        return scored, best, fit(rows, model, search.options, keywords)
-    solution = search.model._from_sums(sums, rows, **keywords)
-    return scored, best, with_keywords_checked(solution, keywords)
-
-
-@compiled
-def _tabulated(scored: Scored, order: Int[Array, " points"]) -> tuple[Scored, Int[Array, ""]]:
-    # A class that only one fold has gives that fold a vast loss, the same at every point.
-    least = jnp.nanmin(scored.loss, 1, keepdims=True)
-    # Fisher's loss is the same at every point when its axes span all the features.
-    flat = (scored.loss - least <= epsilon() ** 0.5 * jnp.abs(least)).all()
-    errors, excess = -scored.accuracy.sum(0), (scored.loss - least).sum(0)
-    excess = jnp.where(flat & (errors.max() > errors.min()), errors, excess)
-    back = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=order.dtype))
-    best = jnp.where(jnp.isnan(excess), jnp.inf, excess).argmin()
-    return jax.tree.map(lambda table: table.T[back], scored), best
+@dispatched
+def _by_point(scored: Scored, columns: tuple[Array, ...]) -> tuple[Scored, Int[Array, ""]]:
+    """The `(points, folds)` tables and the best point. A dictionary of columns would be sorted."""
+    tables = jax.tree.map(lambda table: table.T, scored)
+    finite, order = xp.isfinite(tables.score), strongest_first(dict(enumerate(columns)))
+    # A fold with no finite score, such as an AUC of one class, has no say.
+    totals = xp.where(finite.any(0), xp.where(finite, tables.score, -xp.inf), 0).sum(1)
+    return tables, order[totals[order].argmax()]
 
 
 def _report(status: Status, model: Any, rows: AbstractRows) -> None:

@@ -1,95 +1,136 @@
-"""Which rows each fold holds out, and the rows on either side of that split."""
+"""Which rows each fold is fitted to, and which it holds out."""
 
+import contextlib
 import dataclasses
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
+from .._backend import add_at, on_host, xp
 from .._core.model import require_count
-from .._data.host import HostRows
 from .._data.inputs import require_shape
-from .._data.rows import AbstractRows, Block
+from .._data.rows import STATIC, Block
 from .._data.sharded import gathered
-from .._data.traced import TracedRows
+from .._numerics.shuffle import scramble, shuffled
+
+Counts = Int[Array, " rows"]
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Folds:
-    """Each row's fold, from 0 to `count - 1`, or `count` for a row of weight 0."""
+class Partition:
+    """Folds that are each fitted to all the others. A row of weight 0 has the fold `count`."""
 
-    of_row: Int[Array | np.ndarray, " rows"]
-    count: int = dataclasses.field(metadata={"static": True})
-    largest: int = dataclasses.field(metadata={"static": True})
-    """No fold has more rows than this."""
+    of_row: Any
+    count: int = dataclasses.field(metadata=STATIC)
+    largest: int = dataclasses.field(metadata=STATIC)
+    """No fold holds out more rows than this."""
 
-    def training(self, rows: AbstractRows, fold: Any) -> AbstractRows:
-        """The rows outside a fold. Its own get weight 0, so the features stay where they are."""
-        keep = self.of_row != fold
-        if not isinstance(rows, HostRows):
-            return rows.subset(keep)
-        weight = keep if rows.data.weight is None else np.where(keep, rows.data.weight, 0)
-        return dataclasses.replace(rows, batches=(rows.data._replace(weight=weight),), loaded=None)
+    def sides(self, fold: Any) -> tuple[Counts, Counts]:
+        """How many times each row is among a fold's training rows, and its held-out ones."""
+        return self.of_row != fold, self.of_row == fold
 
-    def held_out(self, rows: AbstractRows, fold: Any) -> AbstractRows:
-        """The rows of a fold."""
-        keep = self.of_row == fold
-        if not isinstance(rows, TracedRows):
-            return rows.subset(keep)
-        index = jnp.flatnonzero(keep, size=self.largest)
-        return rows.take(index, jnp.arange(self.largest) < keep.sum())
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Splits:
+    """Folds of any training and held-out rows, as `(2, folds, rows)` counts."""
+
+    counts: Any
+    count: int = dataclasses.field(metadata=STATIC)
+    largest: int = dataclasses.field(metadata=STATIC)
+
+    def sides(self, fold: Any) -> tuple[Counts, Counts]:
+        """As for a `Partition`."""
+        return self.counts[0, fold], self.counts[1, fold]
+
+
+Folds = Partition | Splits
 
 
 def read_folds(folds: Any, data: Block, key: PRNGKeyArray | None) -> Folds:
-    """Check a user's `folds`: a count, or each row's fold."""
-    size, data = len(data.x), data._replace(y=gathered(data.y), weight=gathered(data.weight))
-    if np.ndim(folds) == 0:
-        count = require_count("folds", folds, 2)
-        return Folds(_stratified(count, data, key), count, -(-size // count))
-    if key is not None:
+    """Check a user's `folds`: a count, each row's fold, or `(train, test)` indices."""
+    size = len(data.x)
+    known = data.weight is not None and not isinstance(data.weight, Tracer)
+    live = np.asarray(data.weight) != 0 if known else np.ones(size, bool)
+    if hasattr(folds, "get_n_splits"):
         raise TypeError(
-            "key shuffles the rows into a count of folds, but each row's fold is given."
+            "Give folds the splits, and not the splitter: splitter.split(X, y, groups)."
         )
-    if isinstance(folds, Tracer):
-        raise TypeError("Each row's fold sets the shapes of the results, so it can't be traced.")
-    given = np.asarray(folds)
-    require_shape("folds", given, (size,), f"a count, or ({size},): the fold of each row of X")
-    live = np.ones(size, bool) if not _known(data.weight) else np.asarray(data.weight) != 0
-    if (given != given)[live].any():
-        raise ValueError(f"folds is NaN in row {((given != given) & live).argmax()}.")
-    names, numbers, sizes = np.unique(given[live], return_inverse=True, return_counts=True)
-    if len(names) < 2:
-        raise ValueError(f"Cross-validation needs rows in two folds or more, not {len(names)}.")
-    of_row = np.full(size, len(names), np.int32)
-    of_row[live] = numbers
-    return Folds(of_row, len(names), int(sizes.max()))
+    folds = list(folds) if isinstance(folds, Iterator) else folds
+    paired = isinstance(folds, list | tuple) and len(folds) and isinstance(folds[0], list | tuple)
+    if not paired and np.ndim(folds) == 0:
+        count = require_count("folds", folds, 2)
+        if live.sum() < count:
+            raise ValueError(
+                f"{count} folds need as many rows of positive weight, but there are {live.sum()}."
+            )
+        return Partition(_stratified(count, data, key), count, -(-size // count))
+    if key is not None:
+        raise TypeError("key shuffles the rows into a count of folds, but the folds are given.")
+    if _is_traced(folds):
+        raise TypeError("The folds set the shapes of the results, so they can't be traced.")
+    return _from_splits(folds, live) if paired else _from_names(np.asarray(folds), live)
 
 
-def _known(array: Any) -> bool:
-    return array is not None and not isinstance(array, Tracer)
+def _is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def _stratified(count: int, data: Block, key: PRNGKeyArray | None) -> Any:
     """Sort the rows by label, and deal them to the folds in turn."""
-    size = len(data.x)
-    places = np.arange(size) if key is None else jax.random.permutation(key, size)
-    weight = np.ones(size, bool) if data.weight is None else data.weight
-    concrete = all(map(_known, (places, data.y, weight)))
-    xp: Any = np if concrete else jnp
-    places, y, deleted = xp.asarray(places), xp.asarray(data.y), xp.asarray(weight) == 0
-    live = size - int(deleted.sum()) if concrete else size
-    if live < count:
-        raise ValueError(
-            f"{count} folds need as many rows of positive weight, but there are {live}."
-        )
-    order = xp.lexsort((places, y if y.ndim == 1 else y.argmax(1), deleted))
-    turns = (np.arange(size) % count).astype(np.int32)
-    if not concrete:
-        return jnp.where(deleted, count, jnp.zeros_like(turns).at[order].set(turns))
-    of_row = np.empty_like(turns)
-    of_row[order] = turns
-    return np.where(deleted, np.int32(count), of_row)
+    size, words = len(data.x), None if key is None else jax.random.key_data(key)
+    given = data.y, np.ones(size) if data.weight is None else data.weight
+    with contextlib.nullcontext() if _is_traced((given, words)) else on_host():
+        y, weight = (xp.asarray(gathered(array)) for array in given)
+        ranks = [y if y.ndim == 1 else y.argmax(1), weight == 0]
+        if words is not None:
+            seed = functools.reduce(lambda a, b: scramble(a) ^ b, xp.asarray(words)[:, None])
+            ranks.insert(0, shuffled(xp.arange(size), xp.asarray(size), seed))
+        turns = add_at((size,), (xp.lexsort(ranks),), xp.arange(size) % count)
+        return xp.where(weight == 0, count, turns).astype(np.int32)
+
+
+def _from_names(given: np.ndarray, live: Bool[np.ndarray, " rows"]) -> Partition:
+    meaning = f"a count, a list of (train, test) indices, or {live.shape}: the fold of each row"
+    require_shape("folds", given, live.shape, meaning)
+    if (missing := (given != given) & live).any():
+        raise ValueError(f"folds is NaN in row {missing.argmax()}.")
+    names, numbers, sizes = np.unique(given[live], return_inverse=True, return_counts=True)
+    if len(names) < 2:
+        raise ValueError(f"Cross-validation needs rows in two folds or more, not {len(names)}.")
+    of_row = np.full(len(live), len(names), np.int32)
+    of_row[live] = numbers
+    return Partition(of_row, len(names), int(sizes.max()))
+
+
+def _from_splits(splits: Any, live: Bool[np.ndarray, " rows"]) -> Folds:
+    """A partition is recognised, since its folds can share their moments."""
+    sides: tuple[list, list] = [], []
+    for fold, split in enumerate(splits):
+        if not isinstance(split, list | tuple) or len(split) != 2:
+            raise TypeError(f"folds[{fold}] must be a pair of indices (train, test).")
+        for side, name, index in zip(sides, ("train", "test"), split, strict=True):
+            side.append(_counts(f"The {name} indices of folds[{fold}]", np.asarray(index), live))
+    training, held = counts = np.array(sides)
+    if (held.sum(0)[live] == 1).all() and (counts.sum(0, int)[:, live] == 1).all():
+        return _from_names(held.argmax(0), live)
+    return Splits(counts, len(training), int(np.count_nonzero(held, axis=1).max()))
+
+
+def _counts(what: str, index: np.ndarray, live: Bool[np.ndarray, " rows"]) -> np.ndarray:
+    """How many times indices, or a mask, name each row."""
+    size = len(live)
+    index = np.flatnonzero(index) if index.dtype == bool and index.shape == live.shape else index
+    whole = index.ndim == 1 and index.dtype.kind in "iu"
+    if index.size and not (whole and 0 <= index.min() <= index.max() < size):
+        raise ValueError(f"{what} must be a list of integers from 0 to {size - 1}, or a mask.")
+    counts = np.bincount(index.astype(int).ravel(), minlength=size)
+    if not counts[live].any():
+        raise ValueError(f"{what} name no row of positive weight.")
+    return counts.astype(np.min_scalar_type(counts.max()))

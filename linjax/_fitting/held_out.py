@@ -1,31 +1,36 @@
 """Fit a model at each point of a grid without each fold, and score it on that fold."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Array, Float
+from jax.tree_util import Partial
+from jaxtyping import Array, Bool, Float
 
-from .._backend import Boxed, compiled
-from .._core.keywords import AUTO, read_keywords
-from .._core.model import AbstractClosedForm, Options
+from .._backend import as_result, is_eager, known, on_host, scan, xp
+from .._core.keywords import PENALTIES, read_keywords
+from .._core.model import Options, last_argmax
 from .._core.running import run
-from .._core.solution import Solution, Status, code
-from .._data.host import HostRows
+from .._core.solution import Solution, Status, is_failure
 from .._data.rows import AbstractRows, Block
 from .._data.schema import UNIT_INTERVAL, Classes
-from .._data.stacks import each, item, stack, unstack
+from .._data.sharded import gathered
+from .._data.stacks import as_given, counted, each, item, predictor_for
+from .._models.expansion import BasisExpansion
+from .._models.linear import class_weights, indicators
+from .._models.priors import AbstractPriorClassifier
+from .._numerics.guarded import softmax
 from .._numerics.moments import Sums, class_sums, merge
-from .._numerics.unported import Loan, RecallingRows
-from .folds import Folds
-from .solve import fit, with_keywords_checked
+from .folds import Folds, Partition
+from .path import Grid, fits_along, has_part, keywords_at, shares_sums
 
-# The most entries of a held-out fold that are gathered at once, and of all the folds' scatters.
-_MAX_GATHERED = 2**24
-_MAX_SHARED = 2**23
+# The most entries that all the folds' moments may have between them.
+_MAX_SHARED = 2**25
+
+Seen = Bool[Array, " classes"] | None
+"""The classes that a fold's training rows have, if the labels are classes."""
 
 
 class Scored(NamedTuple):
@@ -33,178 +38,165 @@ class Scored(NamedTuple):
 
     loss: Float[Array, "..."]
     accuracy: Float[Array, "..."]
+    score: Float[Array, "..."]
     status: Status
 
 
 class Search(NamedTuple):
-    """The fits to make: one for each point of the `grid`, in that order."""
+    """The fits to make: the first arguments of `fits_along` after the rows."""
 
     model: Any
     options: Options
     fixed: dict[str, Any]
-    grid: dict[str, Float[Array, " points"]]
-    places: Array
-    """The points' numbers, which give an empty grid its length."""
-
-    def keywords(self, point: dict[str, Any]) -> dict[str, Any]:
-        """All the keywords at a point."""
-        defaults = {name: self.model._keywords[name] for name in point}
-        return self.fixed | read_keywords("", defaults, point)
-
-    def shares_sums(self, rows: AbstractRows, folds: Folds) -> bool:
-        """Whether every fit is a formula of the folds' moments, and there is room for those."""
-        model, width = self.model, rows.width
-        if not isinstance(model, AbstractClosedForm) or rows.soft or AUTO in self.fixed.values():
-            return False
-        classes: int = self.model.num_classes
-        entries = {"pooled": width**2, "per_class": classes * width**2}.get(model._scatter)
-        fits = folds.count * ((entries or 0) + 3 * classes * width) <= _MAX_SHARED
-        return fits and not (entries and rows.is_wide)
+    grid: Grid
 
 
-def score_folds(rows: AbstractRows, search: Search, folds: Folds) -> tuple[Scored, Sums | None]:
-    """The `(folds, points)` scores, and the moments of all the rows if the fits used moments."""
-    numbers = np.arange(folds.count)
-    if not search.shares_sums(rows, folds):
-        return _by_refits(rows, search, folds), None
+def score_folds(rows: AbstractRows, search: Search, folds: Folds) -> Scored:
+    """The `(folds, points)` scores."""
+    model, numbers = search.model, np.arange(folds.count)
+    if isinstance(model, BasisExpansion):
+        return score_folds(model._expanded(rows), search._replace(model=model.head), folds)
+    if not _can_share(rows, search, folds):
+        return each(rows, lambda fold: _fold(rows, search, folds, fold)[0], numbers, batched=False)
 
     def fold_sums(fold: Any) -> Sums:
-        model = search.model
-        return class_sums(folds.held_out(rows, fold), model.num_classes, model._scatter)
+        held = counted(rows, folds.sides(fold)[1], folds.largest)
+        return class_sums(held, model.num_classes, model._scatter)
 
-    others, total = _complements(each(rows, fold_sums, numbers, batched=False))
-
-    def one_fold(task: tuple[Any, Sums]) -> Scored:
-        fold, sums = task
-        held = _gathered(folds.held_out(rows, fold))
-        if not isinstance(rows, HostRows):
-            return _from_sums(held, search, sums, folds.training(rows, fold))
-        if not isinstance(held, HostRows):
-            scored = run(_from_sums, held, search, sums, None)
-            if (np.asarray(code(scored.status)) != code(Status.ill_conditioned)).all():
-                return scored
-        return _from_sums(held, search, sums, folds.training(rows, fold), runner=rows)
-
-    return each(rows, one_fold, (numbers, others), batched=False), total
+    parts = each(rows, fold_sums, numbers, batched=False)
+    tasks = (numbers, _complements(parts), parts)
+    return each(
+        rows, lambda task: _fold(rows, search, folds, *task)[0], tasks, batched=False, threads=True
+    )
 
 
-@compiled
-def _complements(parts: Sums) -> tuple[Sums, Sums]:
-    """For each of a stack of sums, all the others merged; and all of them.
+def _can_share(rows: AbstractRows, search: Search, folds: Folds) -> bool:
+    """Whether every fit is a formula of the other folds' moments, and there is room for those."""
+    model, width = search.model, rows.width
+    if not isinstance(folds, Partition) or not shares_sums(rows, model, search.fixed, search.grid):
+        return False
+    matrices = {"pooled": 1, "per_class": model.num_classes, "diagonal": 0}[model._scatter]
+    return folds.count * (matrices * width + 3 * model.num_classes) * width <= _MAX_SHARED
+
+
+def _complements(parts: Sums) -> Sums:
+    """For each of a stack of sums, all the others merged.
 
     Taking one away from the total would cancel, so those before it merge with those after it.
     """
+    zeros, backwards = jax.tree.map(xp.zeros_like, item(parts, 0)), np.s_[::-1]
+    before = scan(lambda total, part: (merge(total, part), total), zeros, parts)[1]
 
-    def before_each(parts: Sums) -> tuple[Sums, Sums]:
-        zeros = jax.tree.map(jnp.zeros_like, item(parts, 0))
-        return lax.scan(lambda total, part: (merge(total, part), total), zeros, parts)
+    def with_later(later: Sums, task: tuple[Sums, Sums]) -> tuple[Sums, Sums]:
+        return merge(later, task[0]), merge(later, task[1])
 
-    totals, runs = jax.vmap(before_each)(jax.tree.map(lambda a: jnp.stack([a, a[::-1]]), parts))
-    return jax.vmap(merge)(item(runs, 0), item(runs, np.s_[1, ::-1])), item(totals, 0)
-
-
-def _gathered(held: AbstractRows) -> AbstractRows:
-    """A fold as traced rows, on which all the models are scored together, unless it is large."""
-    small = isinstance(held, HostRows) and np.prod(held.data.x.shape) <= _MAX_GATHERED
-    return held.on_device() if isinstance(held, HostRows) and small else held
+    return item(scan(with_later, zeros, item((parts, before), backwards))[1], backwards)
 
 
-def _from_sums(
-    held: AbstractRows,
+def _fold(
+    rows: AbstractRows,
     search: Search,
-    sums: Sums,
-    training: AbstractRows | None,
-    runner: AbstractRows | None = None,
-) -> Scored:
-    """The closed forms. Only ill-conditioned ones read the `training` rows, and fail with none."""
+    folds: Folds,
+    fold: Any,
+    training_sums: Sums | None = None,
+    held_sums: Sums | None = None,
+) -> tuple[Scored, Any, Seen]:
+    """One fold's scores and models at each point."""
+    in_training, in_held = folds.sides(fold)
+    training, held = counted(rows, in_training), counted(rows, in_held, folds.largest).retained()
+    seen, labels = None, search.model._schema.labels
+    if training_sums is not None:
+        seen = training_sums.counts != 0
+    elif isinstance(labels, Classes):
+        training = training.retained()
+        seen = class_weights(training, labels.count) != 0
+    fits = fits_along(training, *search, training_sums)
+    # A fit knows nothing of a class that it hasn't seen, so its rows can't rank the fits.
+    complete = seen is None or known(seen.all())
+    ranking = held if complete else held.then(Partial(_only_seen, seen))
+    missing = xp.where(ranking.sum(lambda block: block.weight.sum()) == 0, xp.nan, 0)
+    by_density = has_part(search.model, AbstractPriorClassifier)
 
-    def fitted(task: Any) -> Solution:
-        keywords = search.keywords(task[0])
-        return with_keywords_checked(search.model._from_sums(sums, training, **keywords), keywords)
+    def score(task: tuple[Solution, dict[str, Any]]) -> Scored:
+        model, keywords = task[0].model, keywords_at(search.model, search.fixed, task[1])
+        loss = _unpenalised_loss(model, keywords, ranking, held_sums if complete else None)
+        predictor = predictor_for(held, model)
+        right, total, errors, ranked = held.sum(_judge, predictor, seen, by_density)
+        if by_density:  # Such a loss measures the features too, and not just the labels.
+            merit = -errors / ranked
+        else:  # Losses with different keywords can't be compared.
+            merit = -loss if search.grid.keys() <= PENALTIES else right / total
+        accuracy = xp.where(xp.isnan(loss), xp.nan, right / total)
+        return Scored(loss + missing, accuracy, merit + missing, task[0].status)
 
-    if runner is None:
-        return each(held, lambda task: _score(held, fitted(task)), (search.grid, search.places))
-    return run(_score_all, held, each(runner, fitted, (search.grid, search.places)))
+    return each(held, score, (fits, search.grid)), fits.model, seen
 
 
-def _by_refits(rows: AbstractRows, search: Search, folds: Folds) -> Scored:
-    """Fit each fold along the grid, from the fit at the point before."""
-    last: list[Any] = []
-    loans = [Loan() for _ in range(len(search.places))]
+def _is_seen(seen: Array, y: Array) -> Bool[Array, " rows"]:
+    return seen[y] if y.ndim == 1 else (seen | (y == 0)).all(1)
 
-    def host_path(training: HostRows) -> Solution:
-        solutions, start, recalling = [], search.model, RecallingRows.of(training)
-        for place, (point, _) in enumerate(unstack((search.grid, search.places))):
-            if place and last:  # The path of the fold before shows which way this one will turn.
-                start = _moved(start, last[place - 1], last[place])
-            solution = fit(
-                recalling.sharing(loans[place]), start, search.options, search.keywords(point)
-            )
-            solutions.append(jax.device_get(Boxed(solution)).value)
-            start = solutions[-1].model
-        last[:] = [solution.model for solution in solutions]
-        return stack(solutions)
 
-    def traced_path(training: AbstractRows) -> Solution:
-        def step(start: Boxed[Any], point: dict[str, Any]) -> tuple[Boxed[Any], Boxed[Any]]:
-            model = _warm(search.model, start.value)
-            solution = fit(training, model, search.options, search.keywords(point))
-            return Boxed(solution.model), Boxed(solution)
+def _only_seen(seen: Array, block: Block) -> Block:
+    return block._replace(weight=block.weight * _is_seen(seen, block.y))
 
-        fits = lax.scan(step, Boxed(search.model), search.grid, length=len(search.places))[1]
-        return lax.optimization_barrier(fits).value
+
+def _unpenalised_loss(
+    model: Any, keywords: dict[str, Any], rows: AbstractRows, sums: Sums | None
+) -> Float[Array, ""]:
+    if sums is not None and (loss := model._loss_from_sums(sums, rows.epsilon)) is not None:
+        return loss
+    penalties = {name: model._keywords[name] for name in keywords.keys() & PENALTIES}
+    zeros = read_keywords("", penalties, dict.fromkeys(penalties, 0.0))
+    return model._loss(rows, **model._resolve(rows, keywords | zeros))
+
+
+def _judge(block: Block, model: Any, seen: Seen, brier: bool) -> tuple[Any, ...]:
+    """The weight of right labels and of all; and for rows of `seen` classes, Brier's and theirs."""
+    x, y, weight, offset = block
+    labels, errors, ranked = model._schema.labels, xp.zeros(()), weight
+    if isinstance(labels, Classes):
+        scores = model._contrasts(x)
+        if offset is not None:  # For two classes it may be a vector, which goes to the second.
+            scores = scores + (offset if offset.ndim == 2 else offset[:, None] * xp.arange(2))
+        right = last_argmax(scores) == (y if y.ndim == 1 else y.argmax(1))
+        if brier:
+            ranked = weight * _is_seen(seen, y)
+            gaps = softmax(scores.T, 0) - indicators(block, labels.count)
+            errors = (gaps * gaps).sum(0) @ ranked
+    elif labels == UNIT_INTERVAL:
+        right = xp.where(model._mean(x, offset) >= 1 / 2, y, 1 - y)
+    else:
+        right = xp.nan
+    return (right * weight).sum(), weight.sum(), errors, ranked.sum()
+
+
+def score_folds_by(score: Callable[..., Any], rows: Any, search: Search, folds: Folds) -> Scored:
+    """`score_folds` with a user's `score`, which gets arrays with values if the call is eager."""
 
     def one_fold(fold: Any) -> Scored:
-        path: Callable[..., Solution] = host_path if isinstance(rows, HostRows) else traced_path
-        solutions = path(folds.training(rows, fold).retained())
-        return run(_score_all, _gathered(folds.held_out(rows, fold)), solutions)
+        scored, models, seen = run(_fold, rows, search, folds, fold)
+        X, y, weight = _scored_rows(rows, folds, fold, seen)
+        failed = is_eager() and is_failure(jax.device_get(scored.status)).any()
+        if failed or not len(y):
+            return scored
 
-    return each(rows, one_fold, np.arange(folds.count), batched=False)
+        def of_model(model: Any) -> Any:
+            value = score(as_result(model)._named(rows.names), X, y, weight)
+            if np.shape(value) != () or value is None:
+                raise TypeError(f"score must return one number, not {value!r:.80}.")
+            return np.asarray(value, float) if is_eager() else xp.asarray(value, float)
 
+        return scored._replace(score=each(rows, of_model, models, batched=False))
 
-def _moved(model: Any, before: Any, after: Any) -> Any:
-    def move(leaf: Any, before: Any, after: Any) -> Any:
-        return leaf + (after - before) if leaf.dtype.kind == "f" else leaf
-
-    with np.errstate(all="ignore"):  # A solver ignores a start that is not finite.
-        return jax.tree.map(move, *map(Boxed, (model, before, after))).value
-
-
-def _warm(model: Any, fitted: Any) -> Any:
-    """`fitted`, unless its fit failed, which must not spread to the next."""
-    return jax.tree.map(
-        lambda first, leaf: jnp.where(jnp.isnan(leaf), first, leaf), Boxed(model), Boxed(fitted)
-    ).value
+    return as_result(each(rows, one_fold, np.arange(folds.count), batched=False))
 
 
-def _score_all(held: AbstractRows, solutions: Solution) -> Scored:
-    return each(held, lambda solution: _score(held, solution), solutions)
-
-
-def _score(held: AbstractRows, solution: Solution) -> Scored:
-    model = solution.model
-    zeros = dict.fromkeys(model._keywords, 0.0)
-    loss = model._loss(held, **model._resolve(held, read_keywords("", model._keywords, zeros)))
-    predictor = model._predictor() if hasattr(model, "num_classes") else model
-    return Scored(loss, _share(*held.sum(_correct, Boxed(predictor)), loss), solution.status)
-
-
-def _correct(block: Block, boxed: Boxed[Any]) -> tuple[Array, Array]:
-    """The weight of the rows that `predict` gets right, and of all. NaN if there are no classes."""
-    model, y = boxed.value, block.y
-    if isinstance(model._schema.labels, Classes):
-        scores, y = model._contrasts(block.x).T, y if y.ndim == 1 else y.argmax(1)
-        labels = jnp.arange(len(scores))[:, None]
-        own = jnp.where(labels == y, scores, -jnp.inf).max(0)
-        right = jnp.where(labels > y, scores < own, scores <= own).all(0)
-    elif model._schema.labels == UNIT_INTERVAL:
-        predictor = model._scores(block.x)[:, 0] + (0 if block.offset is None else block.offset)
-        right = jnp.where(predictor >= 0, y, 1 - y)
-    else:
-        right = jnp.nan
-    return (right * block.weight).sum(), block.weight.sum()
-
-
-@compiled
-def _share(right: Array, total: Array, loss: Array) -> Float[Array, ""]:
-    return jnp.where(jnp.isnan(loss), jnp.nan, right / total)
+def _scored_rows(rows: Any, folds: Folds, fold: Any, seen: Seen) -> tuple[Any, Any, Any]:
+    """A fold's rows of seen classes, as a user would hold them."""
+    with on_host() if is_eager() else contextlib.nullcontext():
+        folds, y = jax.tree.map(xp.asarray, (folds, gathered(rows.data.y)))
+        counts = folds.sides(fold)[1]
+        if seen is not None:
+            y = y if y.ndim == 2 else xp.clip(y.astype(int), 0, len(seen) - 1)
+            counts = counts * _is_seen(xp.asarray(seen), y)
+    return as_given(rows.data, counts, folds.largest)

@@ -55,11 +55,6 @@ def solve(
         ```
     """
     require_model(model)
-    if type(model).loss is not AbstractModel.loss:
-        raise TypeError(
-            f"{type(model).__name__} has a loss of its own, which solve would not minimise. Use "
-            "train, or give a loss of one row's scores to LinearClassifier(..., row_loss=)."
-        )
     if isinstance(X, Moments):
         if y is not None or sample_weight is not None:
             raise TypeError("Moments already hold the labels and weights: pass neither.")
@@ -71,11 +66,16 @@ def solve(
 
 
 def require_model(model: Any) -> None:
-    """Raise `TypeError` unless `model` is one of linjax's."""
+    """Raise `TypeError` unless `model` is one of linjax's, with linjax's loss."""
     if not isinstance(model, AbstractModel):
         raise TypeError(
             "The first argument must be a model, such as LogisticRegression(4, 3), not "
             f"{model!r:.80}."
+        )
+    if type(model).loss is not AbstractModel.loss:
+        raise TypeError(
+            f"{type(model).__name__} has a loss of its own, which solve would not minimise. Use "
+            "train, or give a loss of one row's scores to LinearClassifier(..., row_loss=)."
         )
 
 

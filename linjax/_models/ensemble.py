@@ -159,10 +159,9 @@ class AbstractEnsemble(AbstractClassifier):
     def _with_both_sides(self, present: Bool[Array, " classes"]) -> Bool[Array, " members"]:
         return (self._sides & present).any(2).all(1)
 
-    def _with_rows(self, counts: Float[Array, " classes"]) -> Bool[Array, " members"]:
+    def _in_loss(self, counts: Float[Array, " classes"]) -> Bool[Array, " members"]:
         """A minibatch may lack a side, and its loss counts unless the fit lacked that side too."""
-        fitted = self._with_both_sides((counts != 0) | (self.absent == 0))
-        return fitted & (self._sides & (counts != 0)).any((1, 2))
+        return self._with_both_sides((counts != 0) | (self.absent == 0))
 
     def _with_members(self, members: Any, counts: Float[Array, " classes"]) -> Self:
         """The fitted scheme. A member that lacks a side stays as it was, if it has that shape."""
@@ -181,11 +180,11 @@ class AbstractEnsemble(AbstractClassifier):
             return {k: v for k, v in resolved.items() if k not in keywords or v is not keywords[k]}
 
         counts = linear.class_weights(rows, self.num_classes)
-        return keywords | {"own": self._each(rows, self._with_rows(counts), own)}
+        return keywords | {"own": self._each(rows, self._in_loss(counts), own)}
 
     def _loss(self, rows: AbstractRows, *, own: Any, **keywords: Any) -> Float[Array, ""]:
         counts = linear.class_weights(rows, self.num_classes)
-        active = self._with_rows(counts)
+        active = self._in_loss(counts)
         losses = self._each(
             rows, active, lambda member, rows, own: member._loss(rows, **keywords | own), own
         )
@@ -194,7 +193,11 @@ class AbstractEnsemble(AbstractClassifier):
     def _solve(
         self, rows: AbstractRows, options: Options, *, own: Any, **keywords: Any
     ) -> Solution[Self]:
-        sums = class_sums(rows, self.num_classes, kind) if (kind := self._shared(rows)) else None
+        sums = (
+            class_sums(rows, self.num_classes, kind)
+            if (kind := self._shared(rows, keywords))
+            else None
+        )
         counts = linear.class_weights(rows, self.num_classes) if sums is None else sums.counts
         active = self._with_both_sides(counts != 0)
 
@@ -213,9 +216,10 @@ class AbstractEnsemble(AbstractClassifier):
             None if fits._columns is None else fits._columns.any(0),
         )
 
-    def _shared(self, rows: AbstractRows) -> Scatter | None:
+    def _shared(self, rows: AbstractRows, keywords: dict[str, Any]) -> Scatter | None:
         """The scatter for one pass over the classes, if it gives every member its moments."""
-        if rows.soft or rows.sparse or not isinstance(self.members, AbstractClosedForm):
+        closed = isinstance(self.members, AbstractClosedForm)
+        if not (closed and self.members._uses_sums(rows, keywords)) or rows.soft or rows.sparse:
             return None
         needed = self.members._scatter
         if needed == "diagonal":

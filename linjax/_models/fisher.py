@@ -47,6 +47,7 @@ from .._numerics.covariance import variance_floor
 from .._numerics.eigen import gram_eigh
 from .._numerics.guarded import positive_or_one, root
 from .._numerics.moments import Scatter, Sums, class_sums
+from .._numerics.regrouping import sums_along
 from .._numerics.shrinkage import ledoit_wolf
 from .least_squares import SquaredError
 from .linear import num_outputs, outputs
@@ -174,6 +175,10 @@ class FisherDiscriminant(AbstractLinearClassifier, AbstractPriorClassifier, Abst
             rows, self.components, self.num_classes, l2, shrinkage
         )
         return self._negative_ratio(sums, ridge, shrinkage)
+
+    def _loss_from_sums(self, sums: Sums, precision: float) -> Float[Array, ""] | None:
+        along = sums_along(sums, self.components, precision)
+        return None if along is None else self._negative_ratio(along, xp.zeros(()), None)
 
     def _negative_ratio(self, sums: Sums, ridge: Array, shrinkage: Any) -> Float[Array, ""]:
         means = sums.centred()[1] * root(sums.priors)[:, None]

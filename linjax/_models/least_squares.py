@@ -35,6 +35,7 @@ from .._numerics.covariance import Blend
 from .._numerics.guarded import positive_or_one
 from .._numerics.moments import Scatter, Sums, class_sums, target_sums
 from .._numerics.penalty import penalty
+from .._numerics.regrouping import sums_along
 from .._numerics.whitening import Whitening, whiten
 from . import linear
 
@@ -134,6 +135,13 @@ class LeastSquaresClassifier(AbstractLinearClassifier, AbstractClosedForm):
         family = SquaredError(self.num_classes, priors)
         errors = linear.mean_loss(rows, family, self.weight, linear.used_bias(self))
         return 2 * errors + penalty(self.weight, l2, l1)
+
+    def _loss_from_sums(self, sums: Sums, precision: float) -> Float[Array, ""] | None:
+        if (along := sums_along(sums, self.weight, precision)) is None:
+            return None
+        family = SquaredError(self.num_classes, sums.priors if self.targets == "fisher" else None)
+        errors = family.coded(xp.eye(self.num_classes)).T - along.means - self.bias
+        return (sums.counts @ (errors**2).sum(1) + along.scatter[0].trace()) / sums.total_weight
 
     def _uses_sums(self, rows: AbstractRows | None, keywords: Mapping[str, Any]) -> bool:
         plain = self.use_bias and keywords["l1"] is None

@@ -16,6 +16,7 @@ from .._core.solution import Solution, conclude, data_status
 from .._data.rows import AbstractRows, Block
 from .._data.schema import Codes, Schema
 from .._numerics import categories
+from .._numerics.guarded import positive_or_one
 from .._numerics.moments import class_sums
 from .._numerics.profiles import low_rank_loss, quantify, standardised
 from .bases import read_levels
@@ -115,7 +116,7 @@ class QuantificationIII(AbstractModel):
         counts = categories.class_counts(rows, self.levels)
         variance = sums.rescaled(xp.ones_like(sums.unit)).sum() / sums.total_weight
         f = self.category_coordinates
-        return low_rank_loss(variance, (f * counts / counts.sum()).T @ f)
+        return low_rank_loss(variance, (f * counts / positive_or_one(counts.sum())).T @ f)
 
     def _trainable(self) -> Any:
         frozen = jax.tree.map(lambda _: False, self)

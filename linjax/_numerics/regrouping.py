@@ -1,10 +1,13 @@
-"""The moments of groups of classes, from those of the classes."""
+"""Moments from other moments: of groups of classes, and of combinations of features."""
 
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Float
 
-from .._backend import xp
+from .._backend import epsilon, known, xp
 from .guarded import positive_or_one, root
 from .moments import Sums
+
+# How many roundings of a result the cancellation in a combination's scatter may cost.
+_TOLERATED_ROUNDINGS = 64
 
 
 def regrouped(sums: Sums, groups: Bool[Array, "groups classes"], *, pooled: bool) -> Sums:
@@ -24,3 +27,16 @@ def regrouped(sums: Sums, groups: Bool[Array, "groups classes"], *, pooled: bool
         within = xp.tensordot(groups.astype(z.dtype), within, 1)
     scatter = (within.sum(0) + between.sum(0))[None] if pooled else within + between
     return Sums(counts, anchor, residual, sums.unit, scatter)
+
+
+def sums_along(
+    sums: Sums, directions: Float[Array, "directions features"], precision: float
+) -> Sums | None:
+    """The pooled sums of `directions @ x`, or None unless they are known to keep their digits."""
+    scaled = directions * sums.unit
+    scatter = scaled @ sums.scatter @ scaled.T
+    errors = precision * scaled**2 @ sums.scatter[0].diagonal()
+    if not known((errors <= _TOLERATED_ROUNDINGS * epsilon() * scatter[0].diagonal()).all()):
+        return None
+    anchor, residual = sums.anchor @ directions.T, sums.residual @ directions.T
+    return Sums(sums.counts, anchor, residual, xp.ones(len(directions)), scatter)

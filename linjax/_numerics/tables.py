@@ -13,7 +13,6 @@ from jaxtyping import Array, Float
 from .._backend import epsilon, stop_gradient, xp
 from .._data.design import Design, combine, gram, is_sparse, project, scale_rows
 from .._data.rows import AbstractRows, Block
-from .._data.sharded import gathered
 from .guarded import positive_or_one, root
 from .lobpcg import differentiable, lobpcg
 from .profiles import ROUNDINGS, Masses, inverse_root, leading, principal
@@ -71,7 +70,8 @@ class Table(NamedTuple):
     def of(cls, counts: AbstractRows) -> "Table":
         """From rows of counts, in one pass."""
         totals, weight = counts.sum(lambda b: (combine(b.weight[None], b.x)[0], b.weight.sum()))
-        r, total = totals / totals.sum(), totals.sum()
+        total = totals.sum()
+        r = totals / positive_or_one(total)
         return cls(counts.then(Partial(_as_profiles, r, total)), r, total, weight)
 
     def times(self, span: Span) -> Span:
@@ -84,7 +84,7 @@ class Table(NamedTuple):
 
     def project(self, span: Span) -> tuple[Float[Array, "rows axes"], Masses, Array]:
         """Each row's departure along `span`, its mass, and its inertia."""
-        return tuple(map(gathered, self.rows.map(_project, self.r, span)))
+        return self.rows.map(_project, self.r, span)
 
     def products(self, f: Float[Array, "rows axes"]) -> tuple[Span, Float[Array, "axes axes"]]:
         """`F' P D` and `F' P F`. The rows' offsets must be their positions in the table."""
@@ -112,7 +112,7 @@ class Table(NamedTuple):
 
 def _as_profiles(r: Masses, total: Array, block: Block) -> Block:
     x, totals = profiles(block.x, r)
-    return block._replace(x=x, weight=block.weight * totals / total)
+    return block._replace(x=x, weight=block.weight * totals / positive_or_one(total))
 
 
 def _times(block: Block, r: Masses, span: Span) -> Span:
