@@ -153,7 +153,7 @@ class EachRow(Squares):
         ({"model": EachRow()}, TypeError, r"must give one float.*\(90,\)"),
         ({"y": y[:5]}, ValueError, r"y has shape \(5,\)"),
         ({"sample_weight": -WEIGHT}, ValueError, r"sample_weight\[0\]"),
-        ({"X": np.where(X == X[3, 1], np.nan, X)}, ValueError, r"X\[3, 1\]"),
+        ({"X": np.where(np.isin(X, X[3, 1]), np.nan, X)}, ValueError, r"X\[3, 1\]"),
     ],
 )
 def test_a_bad_module_or_its_bad_data_is_named(settings, error, message):

@@ -21,11 +21,11 @@ def _narrowed_dtype(array: np.ndarray) -> np.dtype:
     dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
     if dtype.itemsize == array.itemsize:
         return dtype
-    fits = dtype.kind != "f" and -(2**31) <= array.min(initial=0) and array.max(initial=0) < 2**31
+    fits = dtype.kind != "f" and max(-int(array.min(initial=0)), int(array.max(initial=0))) < 2**31
     return dtype if fits else float_dtype()
 
 
-def extended(array: np.ndarray, length: int) -> np.ndarray:
+def extended(array: np.ndarray, length: int) -> Any:
     """`array` for JAX, with zeros after it up to `length` rows."""
     array = np.asarray(array)
     dtype = _narrowed_dtype(array)

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from jax import lax
 from jax.tree_util import Partial
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Int, PyTree
 
 from .._backend import call_traced, float_dtype, is_host, scan, stop_gradient, tracing, when
 from . import progress
@@ -54,7 +54,7 @@ class Descent(NamedTuple):
     """
 
     state: TrainState
-    history: Float[Array, " steps"]
+    history: Any
     parameters: PyTree
     slope: Any
 
@@ -77,7 +77,7 @@ def descend(
         )
     if is_host():
         fresh = state is None
-        state = TrainState(np.int32(0), *_blank(form, parameters)) if state is None else state
+        state = _blank(form, parameters) if state is None else state
         return _from_host(state, fresh, feed, objective, optimizer, steps, bar)
     assert isinstance(feed, Resident)
     # A derivative then keeps the parameters of each step, and not an array for each row.
@@ -135,15 +135,15 @@ def _slope(feed: Feed, objective: Objective, parameters: PyTree) -> tuple[Array,
 # From the host, one program starts the optimiser, takes any number of steps, and finds the slope.
 
 
-def _blank(form: TrainState, parameters: PyTree) -> tuple[PyTree, optax.OptState]:
-    """The first iterate, and zeros in place of the optimiser's state. NumPy has no random keys."""
-    if isinstance(form.parameters, optax.LookaheadParams):
-        parameters = optax.LookaheadParams.init_synced(parameters)
+def _blank(form: TrainState, parameters: PyTree) -> TrainState:
+    """The first state, with zeros in place of the optimiser's own. NumPy has no random keys."""
 
     def zeros(leaf: Any) -> Any:
         return (np if isinstance(leaf.dtype, np.dtype) else jnp).zeros(leaf.shape, leaf.dtype)
 
-    return parameters, jax.tree.map(zeros, form.optimizer_state)
+    if isinstance(form.parameters, optax.LookaheadParams):
+        parameters = optax.LookaheadParams.init_synced(parameters)
+    return TrainState(zeros(form.step), parameters, jax.tree.map(zeros, form.optimizer_state))
 
 
 def _stretch(
@@ -155,7 +155,7 @@ def _stretch(
     first: Array,
     last: Array | None,
 ) -> Descent:
-    """Some steps. If they are the `first`, the optimiser starts; if the `last`, there is a slope."""
+    """Some steps. Before the `first` the optimiser starts, and after the `last` is the slope."""
     step = _stepper(feed, objective, optimizer)
 
     def body(i: Array, carry: tuple[TrainState, Array]) -> tuple[TrainState, Array]:

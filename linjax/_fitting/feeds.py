@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,6 @@ from .._data.host import HostRows
 from .._data.padding import padded, power_of_two
 from .._data.rows import AbstractRows, Block, add
 from .._data.schema import Schema
-from .._data.sharded import gathered
 from .._data.traced import TracedRows
 from .._models.tally import Tally, tally
 from .._numerics.shuffle import scramble, shuffled
@@ -167,8 +166,8 @@ def feed_of(
             return _from_host(rows, found.weight, batch_size, key, own), found
         weight, rows = rows.data.weight, jax.device_put(_traced(rows, padded(rows.data)))
     else:
-        assert isinstance(rows, TracedRows)
-        weight = gathered(rows.data.weight)
+        weight = cast(TracedRows, rows).data.weight
+    assert isinstance(rows, TracedRows)
     if batch_size is None:
         return Resident(rows), found
     size, count, kept = min(batch_size, rows.size), np.int32(rows.size), None

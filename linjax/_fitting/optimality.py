@@ -126,7 +126,7 @@ def _by_curvature(
 
 
 def _dot(a: PyTree, b: PyTree) -> Float[Array, ""]:
-    return sum(jax.tree.leaves(jax.tree.map(xp.vdot, a, b)), xp.zeros(())).real
+    return xp.stack(jax.tree.leaves(jax.tree.map(xp.vdot, a, b))).sum().real
 
 
 def _plus(a: PyTree, scale: Any, b: PyTree) -> PyTree:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 import equinox as eqx
 import jax
@@ -115,12 +115,13 @@ def train(
     _require_trainable(model, X, batch_size, key)
     if has_own_loss(model):
         checked = dict(keywords)
-        offset = checked.pop("offset") if np.ndim(checked.get("offset")) else None
+        offset = checked.pop("offset") if np.ndim(checked.get("offset", 0)) else None
         rows, schema = (
             read_own(X, y, sample_weight, offset, getattr(model, "feature_names", None)),
             ANY_ROWS,
         )
     else:
+        assert isinstance(model, AbstractModel)
         (rows, checked), schema = model._read(X, y, sample_weight, keywords), model._schema
     if rows.size is None and not (batch_size is None and (key is None or takes_key(model))):
         raise TypeError(
@@ -145,7 +146,8 @@ def train(
     else:
         solution = run(_train, rows, model, schema, plan, state, checked)
     solution = _report(as_result(solution), schema, rows, state)
-    if schema is ANY_ROWS and _has_free_parameters(model):
+    # A subclass may inherit parameters that are set after training, as Fisher's thresholds are.
+    if _overrides_loss(model) and type(model)._finish is not AbstractModel._finish:
         shared = {name: value for name, value in keywords.items() if name in model._keywords}
         rows, checked = model._read(X, y, sample_weight, shared)
         solution = dataclasses.replace(solution, model=run(_finish, rows, solution.model, checked))
@@ -175,13 +177,8 @@ def _require_trainable(model: Any, X: Any, batch_size: Any, key: Any) -> None:
         raise TypeError(f"key must be a JAX key, such as jax.random.key(0), not {key!r:.80}.")
 
 
-def _overrides_loss(part: Any) -> bool:
+def _overrides_loss(part: Any) -> TypeGuard[AbstractModel]:
     return isinstance(part, AbstractModel) and has_own_loss(part)
-
-
-def _has_free_parameters(model: Any) -> bool:
-    """Whether a subclass inherits parameters that are set after training, as Fisher's are."""
-    return isinstance(model, AbstractModel) and type(model)._finish is not AbstractModel._finish
 
 
 def _with_full_covariance(model: Any) -> Any:

@@ -6,14 +6,14 @@ from typing import Any, ClassVar, NamedTuple, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
-from .._backend import as_result, compiled, epsilon, linalg, loop, rounded, scan, stop_gradient, xp
+from .._backend import compiled, epsilon, linalg, loop, rounded, scan, stop_gradient, xp
 from .._core.model import AbstractLinearClassifier, Options, replace
 from .._core.solution import Solution, Status, conclude, first_of, sums_status
 from .._data.design import project
+from .._data.inputs import owned
 from .._data.rows import AbstractRows, Block
 from .._data.schema import Classes, Schema
 from .._numerics.discriminant import within_blend
@@ -87,7 +87,7 @@ class CriterionDiscriminant(AbstractLinearClassifier):
 
     def __init__(self, in_features: int, criterion: Criterion) -> None:
         self.weight, self.bias = linear.initial(in_features, 1, None)
-        self.share, self.criterion = as_result([np.array(0.5)])[0], criterion
+        self.share, self.criterion = owned("share", 0.5), criterion
 
     @property
     def _schema(self) -> Schema:
@@ -161,7 +161,8 @@ def _imbalance(
         size = jnp.abs(by_mean) @ jnp.hypot(means, jnp.sqrt(variances))
         size = stop_gradient(size + jnp.abs(by_variance) @ variances)
         share = by_variance[1] / by_variance.sum()
-        return (jnp.stack([share - moved[0], by_length / size, by_shift / size]),) * 2
+        imbalance = jnp.stack([share - moved[0], by_length / size, by_shift / size])
+        return imbalance, imbalance
 
     return jax.jacfwd(of, has_aux=True)(unknowns)
 

@@ -79,9 +79,8 @@ class NonlinearDiscriminant(AbstractClassifier):
         self.num_classes = classes = _count_classes(classifier, num_classes)
         count = classes - 1 if num_components is None else num_components
         count = require_components(count, classes - 1, f"{classes} classes")
-        self.class_scores, self.eigenvalues = as_result(
-            [np.zeros((classes, count)), np.zeros(count)]
-        )
+        zeros: Any = np.zeros((classes, count)), np.zeros(count)
+        self.class_scores, self.eigenvalues = as_result(zeros)
 
     @property
     def _model(self) -> Any:

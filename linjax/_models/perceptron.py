@@ -208,9 +208,9 @@ def _correct_mistakes(place: _Place, block: Block, count: Array, *, ahead: int) 
 
 
 @sequential_vmap
-def _in_one_kernel(place: _Place, block: Block, count: Array) -> _Place:
+def _in_one_kernel(place: _Place, block: Block, count: Array) -> Any:
     """On a CPU, XLA would start a kernel for each operation on each row: five times as slow."""
-    result: Any = jax.jit(functools.partial(_correct_mistakes, ahead=1))(place, block, count)
+    result = jax.jit(functools.partial(_correct_mistakes, ahead=1))(place, block, count)
     return set_xla_metadata(result, xla_cpu_small_call="true", inlineable="false")
 
 

@@ -201,8 +201,10 @@ def _blocks(ordered: HostRows, size: int) -> Iterator[tuple[Block, Any]]:
         x, y, weight, _ = ordered.pick(index).whole()
         if ordered.sparse:
             room, edges = power_of_two(len(x.entries)), x.matrix.indptr
-            entries = (extended(part, room) for part in (x.entries, x.matrix.indices))
-            x = SparseRows(*entries, extended(edges[:-1], length), extended(edges[1:], length))
+            entries, column = extended(x.entries, room), extended(x.matrix.indices, room)
+            x = SparseRows(
+                entries, column, extended(edges[:-1], length), extended(edges[1:], length)
+            )
         else:
             x = DenseRows(extended(x, length))
         block = Block(x, extended(y, length), extended(weight, length))
