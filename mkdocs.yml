@@ -43,6 +43,7 @@ nav:
       - training.md
       - cross-validation.md
       - embedding.md
+      - data-frames.md
       - large-data.md
       - cluster.md
   - Models:

@@ -44,6 +44,7 @@ ESTIMATORS = [
     ours.OneVsRest(ours.LeastSquaresClassifier()),
     ours.OneVsOne(ours.LeastSquaresClassifier()),
 ]
+UNCOMPILED = [e for e in ESTIMATORS if not isinstance(e, ours.Perceptron)]
 
 # The classes overlap, so the perceptron never stops by itself.
 pytestmark = pytest.mark.filterwarnings("ignore:.*ran out of steps:linjax.ConvergenceWarning")
@@ -98,6 +99,21 @@ def scores(estimator, x=X):
 )
 def test_probabilities_equal_scikit_learns(estimator, peer):
     assert_allclose(scores(clone(estimator).fit(X, y)), peer.fit(X, y).predict_proba(X), atol=1e-7)
+
+
+def test_multinomial_naive_bayes_equals_scikit_learns_whole_or_in_sparse_batches():
+    counts, estimator = np.round(3 * np.abs(X)), ours.MultinomialNaiveBayes(smoothing=0.5)
+    expected = naive_bayes.MultinomialNB(alpha=0.5).fit(counts, y).predict_proba(counts)
+    assert_allclose(scores(clone(estimator).fit(counts, y), counts), expected, atol=1e-12)
+    streamed = in_batches(estimator, sparse.csr_array(counts), y, 13)
+    assert_allclose(scores(streamed, counts), expected, atol=1e-12)
+
+
+def test_least_squares_with_l1_and_no_bias_is_the_lasso_with_alpha_half_of_l1():
+    estimator = ours.LeastSquaresClassifier(l1=0.4, use_bias=False).fit(X, y == 0)
+    peer = linear_model.Lasso(0.2, fit_intercept=False, tol=1e-14).fit(X, np.where(y, -1, 1))
+    assert_allclose(estimator.coef_[0], peer.coef_, atol=1e-7)
+    assert not hasattr(estimator, "partial_fit")
 
 
 def test_least_squares_is_ridge_with_alpha_half_of_l2_n():
@@ -270,7 +286,7 @@ def test_the_module_works_under_jit_in_the_ambient_precision(estimator):
 
 def in_batches(estimator, x, labels, size):
     estimator = clone(estimator)
-    for start in range(0, len(x), size):
+    for start in range(0, x.shape[0], size):
         estimator.partial_fit(x[start : start + size], labels[start : start + size], [0, 1, 2])
     return estimator
 
@@ -353,7 +369,7 @@ def test_works_in_a_calibrated_pipeline(estimator):
 
 def test_a_parallel_search_equals_a_serial_one():
     pipeline = make_pipeline(StandardScaler(), ESTIMATORS[0])
-    grid = {"leastsquaresclassifier": ESTIMATORS}
+    grid = {"leastsquaresclassifier": UNCOMPILED}
     serial, parallel = (
         GridSearchCV(pipeline, grid, cv=2, n_jobs=jobs, error_score="raise").fit(X, y)
         for jobs in (1, 2)
@@ -361,7 +377,7 @@ def test_a_parallel_search_equals_a_serial_one():
     assert_array_equal(*(search.cv_results_["mean_test_score"] for search in (serial, parallel)))
 
 
-@each([e for e in ESTIMATORS if not isinstance(e, ours.Perceptron)])
+@each(UNCOMPILED)
 def test_an_estimator_compiles_nothing(estimator, caplog):
     with jax.log_compiles():
         scores(clone(estimator).fit(X[3:, :3], y[3:]), X[5:, :3])

@@ -19,6 +19,7 @@ ESTIMATORS = [
     estimators.GaussianNaiveBayes(),
     # The checks' features are continuous, and the model refuses values outside [0, 1].
     estimators.BernoulliNaiveBayes(binarize=0.0),
+    estimators.MultinomialNaiveBayes(),
     estimators.OneVsRest(estimators.LeastSquaresClassifier()),
     estimators.OneVsOne(estimators.LeastSquaresClassifier()),
     estimators.GLM(),
@@ -46,6 +47,12 @@ def cannot_apply(estimator):
     if isinstance(estimator, estimators.Perceptron):
         reason = "The check shuffles the rows, and the perceptron's answer depends on their order."
         return dict.fromkeys(WEIGHTS_AS_REPEATS, reason)
+    if isinstance(estimator, estimators.QuantificationII | estimators.QuantificationIII):
+        reason = "Each value of the check's columns is a category of one row, so the axes are tied."
+        return dict.fromkeys(WEIGHTS_AS_REPEATS, reason)
+    if isinstance(estimator, estimators.MultinomialNaiveBayes):
+        checks = ["check_class_weight_classifiers", "check_decision_proba_consistency"]
+        return dict.fromkeys(checks, "The check gives negative counts, whatever the tags say.")
     return {}
 
 

@@ -97,16 +97,16 @@ class MultinomialNaiveBayes(AbstractLinearClassifier, AbstractBayesClassifier):
     def _solve(
         self, rows: AbstractRows, options: Options, *, smoothing: Any, total: Any
     ) -> Solution[Self]:
-        return self._estimate(*rows.sum(self._totals), smoothing)
+        return self._estimate(rows.sum(self._totals), smoothing)
 
     def _from_sums(
         self, sums: Sums, rows: AbstractRows | None, *, smoothing: Any, total: Any = None
     ) -> Solution[Self]:
         means = xp.where(sums.means < 0, xp.nan, sums.means)
-        return self._estimate(sums.counts, sums.counts[:, None] * means, smoothing)
+        return self._estimate((sums.counts, sums.counts[:, None] * means), smoothing)
 
-    def _estimate(self, counts: Array, totals: Totals, smoothing: Any) -> Solution[Self]:
-        totals += smoothing
+    def _estimate(self, tallies: tuple[Array, Totals], smoothing: Any) -> Solution[Self]:
+        counts, totals = tallies[0], tallies[1] + smoothing
         sizes = totals.sum(1)
         logits = log_share(totals, sizes[:, None])
         model = replace(self, log_priors=log_priors(counts), logits=logits)

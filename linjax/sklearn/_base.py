@@ -98,6 +98,7 @@ class AbstractEstimator(BaseEstimator):
             with self._core():
                 self._keep(self._solve(self._unfitted(*sizes), x, y, weight, **data))
         except ValueError as error:
+            self._forget()
             if get_tags(self).input_tags.positive_only and (stored(x) < 0).any():
                 raise ValueError(f"Negative values in data. {error}") from None  # The usual words.
             raise

@@ -1,4 +1,7 @@
-"""An estimator for each classifier: its parameters, and the model that it stands for."""
+"""An estimator for each classifier: its parameters, and the model that it stands for.
+
+Pickles of release 0.1.0 name this module.
+"""
 
 from typing import Any, Literal
 
@@ -8,10 +11,12 @@ from sklearn.utils import Tags
 
 import linjax as lj
 
+from .._data.rows import AbstractRows
+from .._models.naive_bayes import _tally, _tally_sums
 from ._base import AbstractClassifier, AxesMixin, ClassWeight
 from ._categorical import QuantificationII
 from ._data import binarized
-from ._incremental import AbstractClosedForm
+from ._incremental import AbstractClosedForm, AbstractCounting
 
 Penalty = float | np.ndarray
 Shrinkage = float | Literal["auto"]
@@ -28,16 +33,19 @@ class LeastSquaresClassifier(AbstractClosedForm):
         ```
     """
 
-    _model, _options = lj.LeastSquaresClassifier, ("targets",)
+    _model, _options = lj.LeastSquaresClassifier, ("targets", "use_bias")
 
     def __init__(
         self,
         *,
-        l2: float = 0.0,
+        l2: Penalty = 0.0,
+        l1: Penalty = 0.0,
         targets: Literal["standard", "fisher"] = "standard",
+        use_bias: bool = True,
         class_weight: ClassWeight = None,
     ) -> None:
-        self.l2, self.targets, self.class_weight = l2, targets, class_weight
+        self.l2, self.l1, self.class_weight = l2, l1, class_weight
+        self.targets, self.use_bias = targets, use_bias
 
 
 class FisherDiscriminant(AxesMixin, AbstractClosedForm):
@@ -56,7 +64,7 @@ class FisherDiscriminant(AxesMixin, AbstractClosedForm):
     def __init__(
         self,
         *,
-        l2: float = 0.0,
+        l2: Penalty = 0.0,
         shrinkage: Shrinkage = 0.0,
         num_components: int | None = None,
         threshold: Literal["bayes", "midpoint", "grand_mean"] = "bayes",
@@ -139,7 +147,7 @@ class LinearDiscriminantAnalysis(AbstractClosedForm):
     _model = lj.LinearDiscriminantAnalysis
 
     def __init__(
-        self, *, l2: float = 0.0, shrinkage: Shrinkage = 0.0, class_weight: ClassWeight = None
+        self, *, l2: Penalty = 0.0, shrinkage: Shrinkage = 0.0, class_weight: ClassWeight = None
     ) -> None:
         self.l2, self.shrinkage, self.class_weight = l2, shrinkage, class_weight
 
@@ -160,7 +168,7 @@ class QuadraticDiscriminantAnalysis(AbstractClosedForm):
     def __init__(
         self,
         *,
-        l2: float = 0.0,
+        l2: Penalty = 0.0,
         shrinkage: Shrinkage = 0.0,
         pooling: float = 0.0,
         class_weight: ClassWeight = None,
@@ -187,7 +195,7 @@ class GaussianNaiveBayes(AbstractClosedForm):
         self.l2, self.class_weight = l2, class_weight
 
 
-class BernoulliNaiveBayes(AbstractClosedForm):
+class BernoulliNaiveBayes(AbstractCounting):
     """`linjax.BernoulliNaiveBayes` as an estimator.
 
     Features lie in [0, 1], unless `binarize` gives the threshold above which one counts as 1.
@@ -214,10 +222,45 @@ class BernoulliNaiveBayes(AbstractClosedForm):
     def _prepared(self, x: Any) -> Any:
         return x if self.binarize is None else binarized(x, self.binarize)
 
+    def _tallies(self, rows: AbstractRows, model: Any) -> Any:
+        return rows.sum(_tally, model.num_classes)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if isinstance(self._moments, lj.Moments):  # From release 0.1.0.
+            with self._core():
+                self._moments = tuple(_tally_sums(self._moments._sums))
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         assert tags.classifier_tags is not None
         tags.classifier_tags.poor_score = True  # On the continuous features of the common checks.
+        return tags
+
+
+class MultinomialNaiveBayes(AbstractCounting):
+    """`linjax.MultinomialNaiveBayes` as an estimator. `smoothing` is `MultinomialNB`'s `alpha`.
+
+    Example:
+        ```python
+        from linjax.sklearn import MultinomialNaiveBayes
+
+        MultinomialNaiveBayes().fit(np.round(10 * X), y).score(np.round(10 * X), y)
+        ```
+    """
+
+    _model = lj.MultinomialNaiveBayes
+
+    def __init__(self, *, smoothing: float = 1.0, class_weight: ClassWeight = None) -> None:
+        self.smoothing, self.class_weight = smoothing, class_weight
+
+    def _tallies(self, rows: AbstractRows, model: Any) -> Any:
+        return rows.sum(model._totals)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        assert tags.classifier_tags is not None
+        tags.input_tags.positive_only = tags.classifier_tags.poor_score = True
         return tags
 
 

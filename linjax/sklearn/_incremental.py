@@ -1,5 +1,6 @@
 """Closed forms keep their moments, so that `partial_fit` can add rows to them."""
 
+import abc
 from typing import Any, Self
 
 import numpy as np
@@ -8,11 +9,11 @@ from sklearn.utils.metaestimators import available_if
 from .._backend import to_numpy
 from .._core.running import report, run
 from .._core.solution import Solution, Status, code
-from .._data.rows import AbstractRows
+from .._data.rows import AbstractRows, add
 from .._fitting.moments import Moments
 from .._numerics.moments import Sums, class_sums, merge
 from ._base import AbstractClassifier
-from ._data import read_features, read_labels, row_weights, stored
+from ._data import read_labels, row_weights, stored
 
 # How many roundings the eigenvalues of a scatter may be off by.
 _ROUNDINGS = 32
@@ -21,28 +22,23 @@ _ROUNDINGS = 32
 def _one_pass_suffices(estimator: Any) -> bool:
     if getattr(estimator, "shrinkage", None) == "auto":
         raise AttributeError('shrinkage="auto" needs all the rows at once. Give it a number.')
+    if np.any(getattr(estimator, "l1", 0)) or not getattr(estimator, "use_bias", True):
+        raise AttributeError("With l1, or with no bias, the fit needs all the rows at once.")
     return True
 
 
-class AbstractClosedForm(AbstractClassifier):
-    """An estimator whose model is a formula of class counts, means and scatter."""
+class AbstractIncremental(AbstractClassifier):
+    """An estimator whose model is a formula of sums over the rows, to which more can be added."""
 
-    _moments: Moments | None = None
-    _rounding: float
-    """The relative error of the moments."""
+    _moments: Any = None
+
+    @abc.abstractmethod
+    def _added(self, model: Any, rows: AbstractRows, keywords: Any) -> tuple[Any, Solution]:
+        """The moments of the rows so far and of `rows`, and the fit to them."""
 
     def _forget(self) -> None:
         super()._forget()
         self._moments = None
-
-    def _solve(self, model: Any, x: Any, codes: np.ndarray, weight: Any) -> Solution:
-        if model._scatter != "diagonal" and x.shape[1] ** 2 > stored(x).size:
-            return super()._solve(model, x, codes, weight)  # The moments would outgrow the data.
-        rows, keywords = model._read(x, codes, weight, self._keywords())
-        sums, solution = run(_sums_and_solution, rows, model, keywords)
-        report(solution, model._schema, rows)
-        self._moments, self._rounding = Moments(sums, model._scatter), rows.epsilon
-        return solution
 
     @available_if(_one_pass_suffices)
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
@@ -59,26 +55,17 @@ class AbstractClosedForm(AbstractClassifier):
         """
         if self.class_weight == "balanced":
             raise ValueError('class_weight="balanced" needs all the rows at once. Give it a dict.')
-        first = not hasattr(self, "classes_")
-        x = self._prepared(read_features(self, X, reset=first))
+        x = self._features(X, reset=not hasattr(self, "classes_"))
         classes = self._all_classes(classes)
         codes = _positions(y, classes)
         weight = row_weights(sample_weight, self.class_weight, classes, codes)
         with self._core(x64=True):
             model = self._unfitted(x.shape[1], len(classes))
             rows, keywords = model._read(x, codes, weight, self._keywords())
-            sums = run(class_sums, rows, len(classes), model._scatter)
-            if self._moments is not None:
-                sums = merge(sums, to_numpy(self._moments._sums))
-            moments = Moments(sums, model._scatter)
-            rounding = rows.epsilon if first else self._rounding
-            solution = model._from_sums(sums, None, **model._resolve(rows, keywords))
-            if code(solution.status) == code(Status.ill_conditioned):
-                solution = super()._solve(model, *_equivalent_rows(moments, rounding))
+            moments, solution = self._added(model, rows, keywords)
             if code(solution.status) != code(Status.too_few_classes):
                 self._keep(report(solution, model._schema, rows))
-        self._moments, self._rounding, self._x64 = moments, rounding, True
-        self.classes_ = classes
+        self._moments, self._x64, self.classes_ = moments, True, classes
         return self
 
     def _all_classes(self, classes: Any) -> np.ndarray:
@@ -95,6 +82,51 @@ class AbstractClosedForm(AbstractClassifier):
         if classes is not None and not np.array_equal(read_labels(classes)[0], self.classes_):
             raise ValueError(f"classes is {classes}, but it was {self.classes_} before.")
         return self.classes_
+
+
+class AbstractCounting(AbstractIncremental):
+    """An estimator whose model is a formula of each class's totals of the features."""
+
+    @abc.abstractmethod
+    def _tallies(self, rows: AbstractRows, model: Any) -> tuple[np.ndarray, ...]: ...
+
+    def _added(self, model: Any, rows: AbstractRows, keywords: Any) -> tuple[Any, Solution]:
+        tallies = tuple(run(self._tallies, rows, model))
+        tallies = tallies if self._moments is None else add(tallies, self._moments)
+        return tallies, model._estimate(tallies, keywords["smoothing"])
+
+    def _solve(self, model: Any, x: Any, codes: np.ndarray, weight: Any) -> Solution:
+        rows, keywords = model._read(x, codes, weight, self._keywords())
+        self._moments, solution = self._added(model, rows, keywords)
+        return report(solution, model._schema, rows)
+
+
+class AbstractClosedForm(AbstractIncremental):
+    """An estimator whose model is a formula of class counts, means and scatter."""
+
+    _rounding: float
+    """The relative error of the moments."""
+
+    def _solve(self, model: Any, x: Any, codes: np.ndarray, weight: Any) -> Solution:
+        rows, keywords = model._read(x, codes, weight, self._keywords())
+        outgrown = model._scatter != "diagonal" and x.shape[1] ** 2 > stored(x).size
+        if outgrown or not model._uses_sums(rows, keywords):
+            return super()._solve(model, x, codes, weight)
+        sums, solution = run(_sums_and_solution, rows, model, keywords)
+        self._moments, self._rounding = Moments(sums, model._scatter), rows.epsilon
+        return report(solution, model._schema, rows)
+
+    def _added(self, model: Any, rows: AbstractRows, keywords: Any) -> tuple[Any, Solution]:
+        sums = run(class_sums, rows, model.num_classes, model._scatter)
+        if self._moments is None:
+            self._rounding = rows.epsilon
+        else:
+            sums = merge(sums, to_numpy(self._moments._sums))
+        moments = Moments(sums, model._scatter)
+        solution = model._from_sums(sums, None, **model._resolve(rows, keywords))
+        if code(solution.status) == code(Status.ill_conditioned):
+            solution = super()._solve(model, *_equivalent_rows(moments, self._rounding))
+        return moments, solution
 
 
 def _sums_and_solution(rows: AbstractRows, model: Any, keywords: Any) -> tuple[Sums, Solution]:
