@@ -7,6 +7,8 @@ import oracles
 import pytest
 from data import blobs, mixing, reference, reference_path
 
+from routes import both_back_ends
+
 import linjax as lj
 
 X, Y = blobs(1000, 4, 3)
@@ -25,40 +27,42 @@ CASES = {
 }
 
 
-def least_squares(X, y, classes):
-    model = lj.solve(lj.LeastSquaresClassifier(X.shape[1], classes), X, y).model
+def least_squares(X, y, classes, solve=lj.solve):
+    model = solve(lj.LeastSquaresClassifier(X.shape[1], classes), X, y).model
     expected = oracles.least_squares_scores(X, y, classes)
     return np.abs(model(X)[:, -expected.shape[1] :] - expected).max()
 
 
-def fisher(X, y, classes):
-    model = lj.solve(lj.FisherDiscriminant(X.shape[1], classes), X, y).model
+def fisher(X, y, classes, solve=lj.solve):
+    model = solve(lj.FisherDiscriminant(X.shape[1], classes), X, y).model
     return np.abs(
         model.predict_proba(X) - oracles.lda_probabilities(oracles.white(X), y, classes)
     ).max()
 
 
-def logistic(X, y, classes):
-    solution = lj.solve(lj.LogisticRegression(X.shape[1], classes), X, y)
+def logistic(X, y, classes, solve=lj.solve):
+    solution = solve(lj.LogisticRegression(X.shape[1], classes), X, y)
     assert solution.converged
     return np.abs(
         solution.model.predict_proba(X) - oracles.logistic_probabilities(X, y, classes)
     ).max()
 
 
+@both_back_ends
 @pytest.mark.parametrize("error", [least_squares, fisher, logistic])
 @pytest.mark.parametrize("case", CASES)
-def test_hard_columns(case, error):
+def test_hard_columns(case, error, solve):
     features, extra = CASES[case]
-    assert error(features.astype(np.float32), Y, 3) < 5e-6 + extra
+    assert error(features.astype(np.float32), Y, 3, solve) < 5e-6 + extra
 
 
+@both_back_ends
 @pytest.mark.parametrize("classes", [2, 10])
 @pytest.mark.parametrize("condition", [1, 1e3])
-def test_quasi_newton(classes, condition):
+def test_quasi_newton(classes, condition, solve):
     features, y = blobs(40_000 // classes, 60, classes, shift=1.0)
     features = (features @ mixing(60, condition)).astype(np.float32)
-    assert logistic(features, y, classes) < 5e-5 + 1e-7 * condition
+    assert logistic(features, y, classes, solve) < 5e-5 + 1e-7 * condition
 
 
 @pytest.mark.parametrize(
@@ -95,10 +99,11 @@ def test_twenty_million_rows(model, bound):
     assert np.abs(actual - expected).max() < bound
 
 
+@both_back_ends
 @pytest.mark.parametrize("duplicate", [False, True])
-def test_a_column_that_marks_one_class_leaves_the_others_as_they_were(duplicate):
+def test_a_column_that_marks_one_class_leaves_the_others_as_they_were(duplicate, solve):
     features = np.c_[X[:, :2], X[:, 0 if duplicate else 2], Y == 2].astype(np.float32)
-    model = lj.solve(lj.FisherDiscriminant(4, 3), features, Y).model
+    model = solve(lj.FisherDiscriminant(4, 3), features, Y).model
     expected = oracles.lda_probabilities(features.astype(float), Y, 3, l2=1e-9)
     assert np.abs(model.predict_proba(features) - expected).max() < 1e-3
 

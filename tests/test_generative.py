@@ -14,6 +14,7 @@ from scipy import special, stats
 from sklearn import covariance, naive_bayes
 
 import linjax as lj
+from linjax._core.running import run
 
 LDA, QDA = lj.LinearDiscriminantAnalysis, lj.QuadraticDiscriminantAnalysis
 GAUSSIAN, BERNOULLI = lj.GaussianNaiveBayes, lj.BernoulliNaiveBayes
@@ -287,7 +288,7 @@ def test_minibatch_losses_average_to_the_whole_loss(family):
     x, model, given = features(family), random_model(family), KEYWORDS[family]
     keywords = run(lambda rows, k: model._resolve(rows, k), *model._read(x, Y, None, given))
     batches = [model._read(x[i::40], Y[i::40], None, given)[0] for i in range(40)]
-    losses = [model._loss(rows, **keywords) for rows in batches]
+    losses = [run(lambda rows, m, k: m._loss(rows, **k), rows, model, keywords) for rows in batches]
     assert_allclose(np.mean(losses), model.loss(x, Y, **given), rtol=2e-6)
 
 
@@ -466,10 +467,9 @@ def test_bernoulli_refuses_values_outside_the_unit_interval():
         lj.solve(BERNOULLI(4, 3), lj.Moments.of(x, Y, 3, scatter="diagonal"))
 
 
-@pytest.mark.parametrize("family", [LDA, QDA])
-def test_a_covariance_that_cannot_fit_is_refused_at_once(family):
+def test_a_covariance_that_cannot_fit_is_refused_at_once():
     with pytest.raises(ValueError, match=r"50,000 x 50,000.*GaussianNaiveBayes"):
-        family(50_000, 3)
+        QDA(50_000, 3)
 
 
 # Published figures

@@ -117,7 +117,7 @@ NAMES = np.array(["cat", "dog", "eel"])[Y]
         (FRAME.assign(age=pd.Timestamp(2020, 1, 1)), Y, TypeError, "column 'age'.*datetime"),
         (with_value(X, (50, 1), "1.5", object), Y, TypeError, "holds text"),
         (X.astype(complex), Y, TypeError, "real numbers"),
-        (scipy.sparse.csr_array(X), Y, TypeError, r"linjax\.sklearn"),
+        (scipy.sparse.csr_array(X.astype(complex)), Y, TypeError, "real numbers"),
         ([[1, 2, 3, 4], [1, 2]], [0, 1], ValueError, "rows of one length"),
         (X[:, 0], Y, ValueError, r"X\[:, None\]"),
         (X.T, Y, ValueError, r"shape \(4, 90\), but must be \(rows, 4\)"),

@@ -28,7 +28,7 @@ from .generative import AbstractGenerativeClassifier
 from .priors import log_priors
 
 # Rounding may move a class mean by this share of a standard deviation, or of its distance.
-_TOLERATED_MOVE = 0.1
+_TOLERATED_MOVE = 0.03
 
 
 class AbstractGaussianClassifier(AbstractGenerativeClassifier):
