@@ -202,6 +202,23 @@ def test_the_loss_is_nan_on_a_label_out_of_range(case):
         assert np.isnan(loss)
 
 
+@each(has_rows := lambda case: not isinstance(case.model, lj.CorrespondenceAnalysis))
+def test_the_loss_takes_any_leading_axes(case):
+    model, (X, y) = solved(case, *case.data).model, case.data
+    labels = y if y is None else y.reshape(2, -1, *y.shape[1:])
+    sequences = model.loss(X.reshape(2, -1, 4), labels, sample_weight=ONES.reshape(2, -1))
+    assert_array_equal(sequences, model.loss(X, y))
+    assert_array_equal(model.loss(X[0], y if y is None else y[0]), model.loss(*rows_of(case, [0])))
+
+
+@each(has_rows)
+def test_the_loss_of_masked_rows_is_finite_and_ignores_them(case):
+    model, (X, y) = solved(case, *case.data).model, case.data
+    loss = model.loss(X, y, sample_weight=0 * ONES, **case.keywords)
+    assert np.isfinite(loss)
+    assert loss == model.loss(X * np.nan, y, sample_weight=0 * ONES, **case.keywords)
+
+
 # Transformations
 
 

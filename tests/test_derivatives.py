@@ -165,3 +165,21 @@ def test_few_rows_with_absent_and_single_row_classes_have_finite_gradients(model
     assert np.isfinite(value)
     assert np.isfinite(gradient).all()
     assert np.abs(gradient).max() > 0
+
+
+@pytest.mark.parametrize(
+    ("model", "kind"),
+    [(LEAST_SQUARES, "plain"), (FISHER, "wide"), (lj.QuadraticDiscriminantAnalysis, "plain")],
+)
+def test_the_derivative_at_a_weight_of_zero_is_the_one_sided_one(model, kind):
+    X, y, _ = dataset(kind, 3)
+    X[1] = np.nan
+
+    def score(t):
+        weight = jnp.ones(len(X)).at[:2].set(jnp.array([t, 0]))
+        fitted = lj.solve(model(X.shape[1], 3), X, y, sample_weight=weight, l2=0.1).model
+        return fitted(X[2:4]).std()
+
+    value, found = jax.jit(jax.value_and_grad(score))(0.0)
+    np.testing.assert_allclose(value, score(0.0), rtol=1e-10)
+    np.testing.assert_allclose(found, slope(score, 1e-7, 1e-7), rtol=1e-4)

@@ -217,3 +217,32 @@ def test_float64_resolves_what_float32_cannot_and_has_its_own_limit():
 def test_a_loss_is_not_refused_for_rows_that_happen_to_be_close():
     x = X[:2] + np.array([0, 1e12, 0, 0])
     assert MODEL.loss(x, Y[:2]) == 1
+
+
+def test_an_unresolvable_int64_column_is_found_without_extended_precision(monkeypatch):
+    monkeypatch.setattr(np, "longdouble", np.float64)
+    with pytest.raises(ValueError, match="column 4 varies by 2 "):
+        lj.solve(lj.FisherDiscriminant(5, 3), np.c_[np.int64(10 * X), 2**62 + Y], Y)
+
+
+@pytest.mark.parametrize("max_steps", [np.int64(-1), np.array(0), jax.numpy.array(-1), 2.5])
+def test_max_steps_is_checked_whatever_its_type(max_steps):
+    with pytest.raises((TypeError, ValueError), match="max_steps must be"):
+        lj.solve(lj.LogisticRegression(4, 3), X, Y, max_steps=max_steps)
+
+
+def test_solve_refuses_a_subclass_with_its_own_loss():
+    class Doubled(lj.LogisticRegression):
+        def loss(self, X, y, **keywords):
+            return 2 * super().loss(X, y, **keywords)
+
+    with pytest.raises(TypeError, match="row_loss"):
+        lj.solve(Doubled(4, 3), X, Y)
+
+
+@pytest.mark.parametrize("rows", [1, 50_000])
+@pytest.mark.parametrize("call", [lambda f: f, jax.jit], ids=["host", "jit"])
+def test_every_score_of_a_row_with_nan_is_nan(rows, call):
+    model, x = lj.LogisticRegression(4, 2), np.zeros((rows, 4), np.float32)
+    x[-1, 1] = np.nan
+    assert np.flatnonzero(np.isnan(call(lambda x: model(x))(x))).tolist() == [2 * rows - 2, 2 * rows - 1]

@@ -66,13 +66,12 @@ class _Columns:
         columns = np.flatnonzero(np.broadcast_to(self.doubtful, x.shape[1]))
         step = max(_PIECE_ENTRIES // x.shape[1], 1)
         for piece in _live(x, weight, [slice(i, i + step) for i in range(0, len(x), step)]):
-            if self.anchor is None:  # Extended precision keeps all the digits of an int64.
-                self.anchor = piece[0].astype(np.longdouble)
-            anchor, values = self.anchor[columns].astype(x.dtype), piece.T[columns]
+            self.anchor = piece[0].copy() if self.anchor is None else self.anchor
+            anchor, values = self.anchor[columns, None], piece.T[columns]
             part = np.zeros((5, x.shape[1]))
             part[0] = len(piece)
-            if (values != anchor[:, None]).any() or (anchor != self.anchor[columns]).any():
-                d = (values - self.anchor[columns, None]).astype(float)
+            if (values != anchor).any():
+                d = _difference(values, anchor)
                 part[1:, columns] = d.sum(1), (d * d).sum(1), -d.min(1), d.max(1)
             self.sums, self.extremes = self.sums + part[:3], np.maximum(self.extremes, part[3:])
 
@@ -82,7 +81,7 @@ class _Columns:
         limits = np.finfo(float_dtype())
         with np.errstate(all="ignore"):
             count, total, squares = self.sums
-            span, size = self.extremes.sum(0), np.abs(self.anchor).astype(float)
+            span, size = self.extremes.sum(0), np.abs(self.anchor.astype(float))
             lost = np.sqrt(squares / count - (total / count) ** 2) < 5 * limits.eps * size
             lost |= span < self.narrows * (64 * limits.eps * size) + limits.tiny / limits.eps
         # Less than this is the input's own rounding, in a column that is meant to be constant.
@@ -95,6 +94,16 @@ class _Columns:
                 f"{size[column]:.3g}, which {limits.dtype} can't resolve. Subtract its mean and "
                 f"rescale it{wider if limits.dtype == np.float32 else ''}."
             )
+
+
+def _difference(values: np.ndarray, anchor: np.ndarray) -> np.ndarray:
+    """`values - anchor` as floats. Integers have more digits than those, so go by their halves."""
+    if values.dtype.kind == "f" or anchor.dtype.kind == "f":
+        return values.astype(float) - anchor
+    (high, low), (anchor_high, anchor_low) = (
+        np.array(np.divmod(a, 2**16), float) for a in (values, anchor)
+    )
+    return (high - anchor_high) * 2**16 + (low - anchor_low)
 
 
 def _live(x: np.ndarray, weight: np.ndarray | None, slices: list[slice]) -> Iterator[np.ndarray]:
