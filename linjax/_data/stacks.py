@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from .._backend import Boxed, float_dtype, in_threads, is_eager, to_numpy, xp
-from .design import Design, is_sparse
+from .design import is_sparse
 from .host import HostRows
 from .inputs import readable
 from .rows import AbstractRows, Block
@@ -38,6 +38,11 @@ def stack(items: Sequence[T]) -> T:
 def item(stacked: T, index: Any) -> T:
     """One pytree of a stack, or a stack of some."""
     return jax.tree.map(lambda leaf: leaf[index], Boxed(stacked)).value
+
+
+def length(stacked: Any) -> int:
+    """The number of pytrees in a stack."""
+    return len(jax.tree.leaves(Boxed(stacked))[0])
 
 
 def unstack(stacked: T) -> list[T]:
@@ -70,7 +75,7 @@ def each(
         threads: Whether the host's threads take an item each, and not a share of each pass.
         needed: The items to work on. The others get the result of the first of those.
     """
-    count = len(jax.tree.leaves(Boxed(stacked))[0])
+    count = length(stacked)
     if is_eager():
         source = _sources(np.ones(count, bool) if needed is None else needed)
         distinct, places = np.unique(source, return_inverse=True)
@@ -99,15 +104,13 @@ def _sources(needed: Any) -> Any:
     return arrays.where(needed, arrays.arange(len(needed)), needed.argmax())
 
 
-def in_runs(function: Callable[[Design], Array], x: Design, width: int) -> Array:
-    """`function(x)`, which makes `width` numbers for each row on the way to its result.
-
-    The host takes a run of rows at a time, so that those stay few. XLA fuses them away.
-    """
-    length = max(_RUN_ENTRIES // width, 1)
-    if not is_eager() or len(x) <= length:
-        return function(x)
-    return np.concatenate([function(x[i : i + length]) for i in range(0, len(x), length)])
+def runs(block: Block, width: int) -> list[Block]:
+    """A block in parts, for work that makes `width` numbers for each row. A trace takes it whole."""
+    size, most = block.x.shape[0], max(_RUN_ENTRIES // width, 1)
+    if not is_eager() or size <= most:
+        return [block]
+    starts = range(0, size, most)
+    return [Block(*(a if a is None else a[i : i + most] for a in block)) for i in starts]
 
 
 def counted(rows: Any, counts: Int[Array, " rows"], most: int | None = None) -> AbstractRows:

@@ -11,7 +11,7 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._backend import dispatched, xp
+from .._backend import dispatched, epsilon, xp
 from .._core.keywords import read_keywords
 from .._core.running import explain, report, run
 from .._core.solution import Solution, Status, code, is_failure, status_counts
@@ -24,12 +24,15 @@ from .held_out import Scored, Search, score_folds, score_folds_by
 from .path import keywords_at, strongest_first
 from .solve import Model, fit, read_options, require_model
 
+# Scores that are this close are equal.
+_TIED_ROUNDINGS = 4
+
 
 class CrossValidation(Displayed, eqx.Module, Generic[Model]):
     """How each point of a grid did on each held-out fold, and the fit at the best one.
 
     Held-out rows of a class that the training rows lack count as errors in `accuracy`, and are
-    left out of `loss` and `score`.
+    left out of `loss` and of a given `score`.
 
     Attributes:
         grid: For each keyword that varies, its value at each point.
@@ -37,12 +40,12 @@ class CrossValidation(Displayed, eqx.Module, Generic[Model]):
         accuracy: The share of their weight that `predict` gets right. NaN for a `GLM` whose
             response is not a proportion.
         best: The keywords that vary, at the point of highest mean `score`. Of equal points, the
-            one with the largest values.
+            one of least mean loss, and then the one with the largest values.
         solution: The fit to all the rows, at `best`.
         status: How each fit ended, as a `Status`.
-        score: The given `score` of each fit. By default it is minus the loss; or minus the Brier
-            score for Fisher's discriminant and the generative classifiers, whose losses don't
-            measure their predictions; or the accuracy if the grid changes the loss itself.
+        score: The given `score` of each fit. By default it is minus the loss. It is the accuracy
+            for Fisher's discriminant and the generative classifiers, whose losses don't measure
+            their predictions, and where the grid changes the loss itself.
     """
 
     grid: dict[str, Float[Array, " points"]]
@@ -182,10 +185,15 @@ def _read_grid(model: Any, grid: Any, fixed: Mapping[str, Any]) -> dict[str, Any
 def _by_point(scored: Scored, columns: tuple[Array, ...]) -> tuple[Scored, Int[Array, ""]]:
     """The `(points, folds)` tables and the best point. A dictionary of columns would be sorted."""
     tables = jax.tree.map(lambda table: table.T, scored)
-    finite, order = xp.isfinite(tables.score), strongest_first(dict(enumerate(columns)))
-    # A fold with no finite score, such as an AUC of one class, has no say.
-    totals = xp.where(finite.any(0), xp.where(finite, tables.score, -xp.inf), 0).sum(1)
-    return tables, order[totals[order].argmax()]
+    best = xp.ones(len(tables.loss), bool)
+    for merit in (tables.score, -tables.loss):
+        # A fold with no finite value, such as an AUC of one class, has no say.
+        finite = xp.isfinite(merit)
+        total = xp.where(finite.any(0), xp.where(finite, merit, -xp.inf), 0).sum(1)
+        top = xp.where(best, total, -xp.inf).max()
+        best &= total >= top - _TIED_ROUNDINGS * epsilon() * xp.abs(top)
+    order = strongest_first(dict(enumerate(columns)))
+    return tables, order[best[order].argmax()]
 
 
 def _report(status: Status, model: Any, rows: AbstractRows) -> None:

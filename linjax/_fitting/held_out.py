@@ -10,19 +10,19 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float
 
 from .._backend import as_result, is_eager, known, on_host, scan, xp
-from .._core.keywords import PENALTIES, read_keywords
-from .._core.model import Options, last_argmax
+from .._core.keywords import PENALTIES
+from .._core.model import Options
 from .._core.running import run
-from .._core.solution import Solution, Status, is_failure
+from .._core.solution import Status, is_failure
 from .._data.rows import AbstractRows, Block
-from .._data.schema import UNIT_INTERVAL, Classes
+from .._data.schema import Classes
 from .._data.sharded import gathered
 from .._data.stacks import as_given, counted, each, item, predictor_for
 from .._models.expansion import BasisExpansion
-from .._models.linear import class_weights, indicators
+from .._models.linear import class_weights
 from .._models.priors import AbstractPriorClassifier
-from .._numerics.guarded import softmax
 from .._numerics.moments import Sums, class_sums, merge
+from .accuracy import accuracies
 from .folds import Folds, Partition
 from .path import Grid, fits_along, has_part, keywords_at, shares_sums
 
@@ -114,22 +114,23 @@ def _fold(
     # A fit knows nothing of a class that it hasn't seen, so its rows can't rank the fits.
     complete = seen is None or known(seen.all())
     ranking = held if complete else held.then(Partial(_only_seen, seen))
-    missing = xp.where(ranking.sum(lambda block: block.weight.sum()) == 0, xp.nan, 0)
-    by_density = has_part(search.model, AbstractPriorClassifier)
+    empty = xp.where(ranking.sum(lambda block: block.weight.sum()) == 0, xp.nan, 0)
 
-    def score(task: tuple[Solution, dict[str, Any]]) -> Scored:
-        model, keywords = task[0].model, keywords_at(search.model, search.fixed, task[1])
-        loss = _unpenalised_loss(model, keywords, ranking, held_sums if complete else None)
-        predictor = predictor_for(held, model)
-        right, total, errors, ranked = held.sum(_judge, predictor, seen, by_density)
-        if by_density:  # Such a loss measures the features too, and not just the labels.
-            merit = -errors / ranked
-        else:  # Losses with different keywords can't be compared.
-            merit = -loss if search.grid.keys() <= PENALTIES else right / total
-        accuracy = xp.where(xp.isnan(loss), xp.nan, right / total)
-        return Scored(loss + missing, accuracy, merit + missing, task[0].status)
+    def loss_of(task: tuple[Any, dict[str, Any]]) -> tuple[Array, Any]:
+        model, point = task
+        loss = model._loss_from_sums(held_sums, held.epsilon) if held_sums and complete else None
+        if loss is None:
+            loss = _unpenalised_loss(model, ranking, keywords_at(model, search.fixed, point))
+        return loss, predictor_for(held, model)
 
-    return each(held, score, (fits, search.grid)), fits.model, seen
+    loss, predictors = each(held, loss_of, (fits.model, search.grid))
+    accuracy = xp.where(is_failure(fits.status), xp.nan, accuracies(held, predictors, labels))
+    # A density or Fisher's ratio says little of predictions, and unlike losses can't be compared.
+    by_loss = search.grid.keys() <= PENALTIES and not has_part(
+        search.model, AbstractPriorClassifier
+    )
+    score = empty - loss if by_loss else accuracy
+    return Scored(loss + empty, accuracy, score, fits.status), fits.model, seen
 
 
 def _is_seen(seen: Array, y: Array) -> Bool[Array, " rows"]:
@@ -140,34 +141,9 @@ def _only_seen(seen: Array, block: Block) -> Block:
     return block._replace(weight=block.weight * _is_seen(seen, block.y))
 
 
-def _unpenalised_loss(
-    model: Any, keywords: dict[str, Any], rows: AbstractRows, sums: Sums | None
-) -> Float[Array, ""]:
-    if sums is not None and (loss := model._loss_from_sums(sums, rows.epsilon)) is not None:
-        return loss
-    penalties = {name: model._keywords[name] for name in keywords.keys() & PENALTIES}
-    zeros = read_keywords("", penalties, dict.fromkeys(penalties, 0.0))
-    return model._loss(rows, **model._resolve(rows, keywords | zeros))
-
-
-def _judge(block: Block, model: Any, seen: Seen, brier: bool) -> tuple[Any, ...]:
-    """The weight of right labels and of all; and for rows of `seen` classes, Brier's and theirs."""
-    x, y, weight, offset = block
-    labels, errors, ranked = model._schema.labels, xp.zeros(()), weight
-    if isinstance(labels, Classes):
-        scores = model._contrasts(x)
-        if offset is not None:  # For two classes it may be a vector, which goes to the second.
-            scores = scores + (offset if offset.ndim == 2 else offset[:, None] * xp.arange(2))
-        right = last_argmax(scores) == (y if y.ndim == 1 else y.argmax(1))
-        if brier:
-            ranked = weight * _is_seen(seen, y)
-            gaps = softmax(scores.T, 0) - indicators(block, labels.count)
-            errors = (gaps * gaps).sum(0) @ ranked
-    elif labels == UNIT_INTERVAL:
-        right = xp.where(model._mean(x, offset) >= 1 / 2, y, 1 - y)
-    else:
-        right = xp.nan
-    return (right * weight).sum(), weight.sum(), errors, ranked.sum()
+def _unpenalised_loss(model: Any, rows: AbstractRows, keywords: dict[str, Any]) -> Float[Array, ""]:
+    zeros = keywords_at(model, keywords, dict.fromkeys(keywords.keys() & PENALTIES, 0.0))
+    return model._loss(rows, **model._resolve(rows, zeros))
 
 
 def score_folds_by(score: Callable[..., Any], rows: Any, search: Search, folds: Folds) -> Scored:

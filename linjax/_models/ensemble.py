@@ -24,9 +24,9 @@ from .._core.running import per_row
 from .._core.solution import Solution, conclude, data_status, worst
 from .._data.design import Design, project
 from .._data.limits import require_room
-from .._data.rows import AbstractRows
+from .._data.rows import AbstractRows, Block
 from .._data.schema import NON_NEGATIVE, Classes, Schema
-from .._data.stacks import each, in_runs, mapped
+from .._data.stacks import each, mapped, runs
 from .._numerics.moments import Scatter, Sums, class_sums
 from . import linear
 from .priors import ABSENT
@@ -259,7 +259,7 @@ class _Predictor(NamedTuple):
 
     def _by(self, rule: Callable[[Margins], Array], x: Design) -> Array:
         width = self.scheme.num_classes ** (2 if self.scheme._drops_rows else 1)
-        return in_runs(lambda x: rule(self._margins(x)).T, x, width)
+        return xp.concatenate([rule(self._margins(run.x)) for run in runs(Block(x), width)], -1).T
 
     def _scores(self, x: Design) -> Float[Array, "rows classes"]:
         return self._by(self.scheme._class_scores, x)
