@@ -1,5 +1,6 @@
 """Linear classifiers for JAX: Equinox modules with a loss, solved exactly or trained by Optax."""
 
+from . import losses
 from ._analysis.directions import discriminant_analysis, mean_difference
 from ._analysis.inference import summary
 from ._analysis.leave_one_out import leave_one_out
@@ -15,6 +16,7 @@ from ._fitting.moments import Moments
 from ._fitting.solve import solve
 from ._fitting.train import train
 from ._models.bases import RBF, OneHot, Polynomial, RandomFourier
+from ._models.classifier import LinearClassifier
 from ._models.correspondence import CorrespondenceAnalysis
 from ._models.expansion import BasisExpansion
 from ._models.fisher import FisherDiscriminant
@@ -27,6 +29,7 @@ from ._models.multinomial_bayes import MultinomialNaiveBayes
 from ._models.multiple_correspondence import QuantificationIII
 from ._models.naive_bayes import BernoulliNaiveBayes, GaussianNaiveBayes
 from ._models.nonlinear import NonlinearDiscriminant
+from ._models.ordinal import OrdinalRegression
 from ._models.perceptron import Perceptron
 from ._models.qda import QuadraticDiscriminantAnalysis
 from ._models.quantification import QuantificationII
@@ -44,6 +47,7 @@ __all__ = [
     "GaussianNaiveBayes",
     "Hyperplane",
     "LeastSquaresClassifier",
+    "LinearClassifier",
     "LinearDiscriminantAnalysis",
     "LogisticRegression",
     "Moments",
@@ -52,6 +56,7 @@ __all__ = [
     "OneHot",
     "OneVsOne",
     "OneVsRest",
+    "OrdinalRegression",
     "Perceptron",
     "Polynomial",
     "QuadraticDiscriminantAnalysis",
@@ -70,6 +75,7 @@ __all__ = [
     "leave_one_out",
     "leverage",
     "load",
+    "losses",
     "mean_difference",
     "save",
     "solve",

@@ -22,6 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ._core.geometry import Hyperplane
+from ._core.loss import Loss, named
 from ._core.model import AbstractModel
 from ._core.solution import Solution
 from ._models.bases import AbstractBasis
@@ -162,6 +163,8 @@ def _describe(value: Any, name: str, arrays: dict[str, Any]) -> Any:
         return _describe_array(value, name, arrays)
     if type(value) is tuple:
         return [_describe(item, f"{name}[{i}]", arrays) for i, item in enumerate(value)]
+    if isinstance(value, Loss):
+        return {"loss": value.name, "parameters": value.parameters}
     if _is_ours(value):
         fields = {
             key: _describe(getattr(value, key), f"{name}.{key}", arrays)
@@ -220,6 +223,10 @@ def _build(node: Any, name: str, archive: zipfile.ZipFile, like: Any) -> Any:
         return tuple(_build(item, f"{name}[{i}]", archive, likes[i]) for i, item in enumerate(node))
     if "array" in node:
         return _build_array(node, archive)
+    if "loss" in node:
+        return (
+            named(node["loss"])(*node["parameters"]) if node["parameters"] else named(node["loss"])
+        )
     if "custom" in node:
         return _build_custom(node, name, archive, like)
     if node["class"] not in _classes():

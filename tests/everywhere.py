@@ -49,6 +49,10 @@ class Case(NamedTuple):
         return getattr(model, self.method)(self.x[::200] if x is None else x)
 
 
+def _smoothed(scores, y, share):
+    return -((jax.nn.one_hot(y, 3) + share) * jax.nn.log_softmax(scores)).sum(1)
+
+
 def _polynomial():
     return lj.BasisExpansion(lj.Polynomial(4, 2), lj.LeastSquaresClassifier(14, 3))
 
@@ -62,6 +66,13 @@ CASES = {
     "Gaussian naive Bayes": Case(lambda: lj.GaussianNaiveBayes(4, 3), {}),
     "Bernoulli naive Bayes": Case(lambda: lj.BernoulliNaiveBayes(4, 3), {}, x=X > 0.5),
     "GLM": Case(lambda: lj.GLM(4, family="poisson"), {"l1": 0.01}, ITERATIVE, "predict"),
+    "own loss": Case(
+        lambda: lj.LinearClassifier(4, 3, row_loss=_smoothed),
+        {"l2": 0.01, "share": 0.1},
+        ITERATIVE,
+        "__call__",
+    ),
+    "ordinal": Case(lambda: lj.OrdinalRegression(4, 3), {"l2": 0.01}, ITERATIVE),
     "one-vs-rest": Case(lambda: lj.OneVsRest(lj.GaussianNaiveBayes(4, 2), 3), {}),
     "one-vs-one": Case(lambda: lj.OneVsOne(lj.GaussianNaiveBayes(4, 2), 3), {}),
     "basis": Case(_polynomial, {}, method="__call__"),

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 import numpy as np
+import optax
 from data import blobs
 
 import linjax as lj
@@ -53,6 +54,7 @@ def _case(kind, *sizes, data=THREE, fit=None, **options):
 
 
 L2 = {"l2": 0.05}
+_CROSS_ENTROPY = optax.softmax_cross_entropy_with_integer_labels
 _SQUARES = lj.Polynomial(4, 2)
 _BINARY = lj.LogisticRegression(4, 2)
 
@@ -66,6 +68,9 @@ CASES = {
     "gaussian_bayes": _case(lj.GaussianNaiveBayes, 4, 3, fit=L2),
     "bernoulli_bayes": _case(lj.BernoulliNaiveBayes, 4, 3, data=BITS, fit={"smoothing": 2.0}),
     "poisson": _case(lj.GLM, 4, family="poisson", data=COUNTS, fit=L2),
+    "squared_hinge": _case(lj.LinearClassifier, 4, 3, row_loss=lj.losses.squared_hinge, fit=L2),
+    "own_loss": _case(lj.LinearClassifier, 4, 3, row_loss=_CROSS_ENTROPY, fit=L2),
+    "ordinal": _case(lj.OrdinalRegression, 4, 3, fit=L2),
     "one_vs_rest": _case(lj.OneVsRest, _BINARY, 3, fit=L2),
     "one_vs_one": _case(lj.OneVsOne, lj.LeastSquaresClassifier(4, 2), 3, fit=L2),
     "expansion": _case(

@@ -292,7 +292,7 @@ def test_other_models_do_not_pretend_to_have_probabilities(name):
     assert not hasattr(CASES[name].model, "predict_proba")
 
 
-@each(lambda case: classifies(case) and hasattr(case.model, "weight"))
+@each(lambda case: classifies(case) and hasattr(case.model, "boundary"))
 def test_linear_scores_are_weight_times_x_plus_bias(case):
     model, X = solved(case, *case.data).model, case.data[0]
     weight, bias = np.asarray(model.weight), np.asarray(model.bias)

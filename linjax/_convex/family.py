@@ -70,6 +70,10 @@ class AbstractFamily(abc.ABC):
         """Each row's loss."""
         return self.derivatives(scores, block).loss
 
+    def saturated(self, y: Array) -> Any:
+        """What `model.loss` adds to each row's loss. No parameter changes it."""
+        return 0.0
+
     def times(self, curvature: Any, change: Scores) -> Scores:
         """Each row's Hessian times a change of its scores."""
         return curvature * change

@@ -54,7 +54,7 @@ class Status(eqx.Enumeration):
     max_steps = (
         "The fit ran out of steps before it reached an optimum. Raise max_steps (for train, "
         "steps), or add a penalty such as l2. A perceptron stops only on classes that a hyperplane "
-        "separates."
+        "separates. A loss with kinks, such as the plain hinge, can stall solve: use train."
     )
     separable = (
         "The outcomes are separable, wholly or in part, so the likelihood has no maximum and some "
@@ -85,6 +85,11 @@ class Status(eqx.Enumeration):
         "The fit depends on differences, within a column or between columns, that are too small "
         "beside the values for the floats to hold. Subtract any large offset, replace sentinel "
         "values, or turn on float64 with jax.config.update('jax_enable_x64', True)."
+    )
+    bad_loss = (
+        "The loss or its gradient is NaN or infinite where the fit starts. A loss of your own must "
+        "be finite at scores of zero: check its keywords, and any logarithm, root or division. "
+        "Otherwise scale the responses or the offsets."
     )
 
     __names__ = tuple(name for name in tuple(locals()) if not name.startswith("_"))

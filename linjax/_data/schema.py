@@ -64,6 +64,21 @@ REALS, NON_NEGATIVE, UNIT_INTERVAL = Interval(), Interval(0), Interval(0, 1)
 
 
 @dataclasses.dataclass(frozen=True)
+class Positive(AbstractDomain):
+    """Finite numbers above 0."""
+
+    def contains(self, values: Any) -> Any:
+        return (values > 0) & (values < np.inf)
+
+    @property
+    def rule(self) -> str:
+        return "finite and above 0"
+
+
+POSITIVE = Positive()
+
+
+@dataclasses.dataclass(frozen=True)
 class Codes(AbstractDomain):
     """Category codes: column `j` holds whole numbers below `levels[j]`."""
 

@@ -1,27 +1,27 @@
-"""The losses of logistic regression and the GLMs, each beside its slope and its curvature."""
+"""The built-in losses as the minimiser takes them: each with a start, and what is known of it."""
 
 import abc
 import dataclasses
-import math
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import jax
+import numpy as np
 from jaxtyping import Array, Float
 
-from .._backend import attach, epsilon, linalg, special, stop_gradient, xp
-from .._convex.family import AbstractFamily, Derivatives, Scores, Start
+from .. import losses
+from .._backend import epsilon, linalg, special, xp
+from .._convex.family import AbstractFamily, Derivatives, Point, Scores, Start
+from .._core.loss import Loss
 from .._data.rows import Block
 from .._numerics.guarded import positive_or_one
-from .linear import indicators
-
-Losses = Float[Array, " rows"]
+from .linear import indicators, num_outputs
 
 # The bias of a class with no rows: its probability underflows, and its loss stays finite.
-_ABSENT = -100.0
+ABSENT = -100.0
 # A guess takes the variance between classes for this share of what it is, lest they separate.
 _HELD_BACK = 0.75
-# From here on, a series gives the probit's curvature with more digits than its formula.
-_PROBIT_TAIL = 20.0
+# A probit's or a cloglog's weights are about this share of a logit's.
+_OF_LOGIT = 0.6
 
 
 def family(cls: type) -> type:
@@ -43,16 +43,27 @@ def _discriminant_guess(shares: Array, covariance: Array) -> Float[Array, "class
     return xp.concatenate([weight, bias[:, None]], 1)
 
 
+# One linear predictor
+
+
 class AbstractGLMFamily(AbstractFamily):
     """A family of one output, the linear predictor."""
+
+    @property
+    @abc.abstractmethod
+    def loss(self) -> Loss:
+        """The formula."""
 
     @abc.abstractmethod
     def mean(self, predictor: Array) -> Array:
         """The inverse of the link."""
 
-    def saturated(self, y: Array) -> Losses | float:
+    def derivatives(self, scores: Scores, block: Block) -> Derivatives:
+        return self.loss.derivatives(scores, block.y)
+
+    def saturated(self, y: Array) -> Any:
         """The negative log-likelihood less the loss, which no parameter changes."""
-        return 0.0
+        return self.loss.saturated(y)
 
 
 class AbstractBinomial(AbstractGLMFamily):
@@ -60,8 +71,7 @@ class AbstractBinomial(AbstractGLMFamily):
 
     def outcomes(self, block: Block) -> tuple[Array, Array]:
         """Each row's failures and successes."""
-        y = xp.asarray(block.y, block.x.dtype)
-        return (y[:, 0], y[:, 1]) if y.ndim == 2 else (1 - y, y)
+        return losses.outcomes(block.y, block.x.dtype)
 
     def targets(self, block: Block) -> Float[Array, "2 rows"]:
         return xp.stack(self.outcomes(block))
@@ -69,21 +79,10 @@ class AbstractBinomial(AbstractGLMFamily):
 
 @family
 class Logit(AbstractBinomial):
-    """`-t log p - (1 - t) log(1 - p)` for `p = sigmoid(a)`: slope `p - t`, curvature `p (1 - p)`."""
+    """Logistic regression of two classes."""
 
+    loss: ClassVar[Any] = losses.logit
     saturation: ClassVar[float] = 12.0
-
-    def derivatives(self, scores: Scores, block: Block) -> Derivatives:
-        (failure, success), a = self.outcomes(block), scores[0]
-        # The softmax of (0, a). Neither `p` nor `1 - p` comes from a difference.
-        top = stop_gradient(xp.maximum(a, 0))
-        down, up = xp.exp(-top), xp.exp(a - top)
-        total = down + up
-        q, p = down / total, up / total
-        log_total = attach(xp.log1p(down * up), lambda: xp.log(total))
-        loss = failure * (log_total + top) + success * (log_total + (top - a))
-        curvature = p * q * (failure + success) if block.y.ndim == 2 else p * q
-        return Derivatives(loss, (failure * p - success * q)[None], curvature[None])
 
     def mean(self, predictor: Array) -> Array:
         return special.expit(predictor)
@@ -91,61 +90,55 @@ class Logit(AbstractBinomial):
     def start(self, mean: Array, variance: Array, covariance: Array | None) -> Start:
         guess = None if covariance is None else _discriminant_guess(mean, covariance)
         guess = None if guess is None else guess[1:] - guess[:1]
-        return Start(
-            mean, xp.log(mean[1:] / mean[:1]), _entropy(mean), guess, True, mean.prod() / mean.sum()
-        )
+        bias = xp.log(mean[1:] / mean[:1])
+        return Start(mean, bias, _entropy(mean), guess, True, mean.prod() / mean.sum())
 
 
 @family
 class Probit(AbstractBinomial):
-    """The same for `p = Phi(a)`. With `r = phi(a) / Phi(a)`, a success has slope `-r`, and
-    curvature `r (r + a)`.
-    """
+    """The link of a normal latent variable."""
 
+    loss: ClassVar[Any] = losses.probit
     saturation: ClassVar[float] = 5.0
-
-    def derivatives(self, scores: Scores, block: Block) -> Derivatives:
-        (failure, success), positive = self.outcomes(block), scores[0] > 0
-        likely, unlikely = (
-            xp.where(positive, success, failure),
-            xp.where(positive, failure, success),
-        )
-        sign = 2 * positive.astype(scores.dtype) - 1
-        z = sign * scores[0]
-        # The scaled complementary error function keeps the tail's digits.
-        scaled, bell = special.erfcx(z * 0.5**0.5) / 2, xp.exp(-z * z / 2)
-        near = bell / (1 - scaled * bell) / math.sqrt(2 * math.pi)
-        far = 1 / scaled / math.sqrt(2 * math.pi)
-        u = 1 / xp.maximum(z, _PROBIT_TAIL) ** 2
-        series = 1 - u * (1 - u * (6 - u * (50 - 518 * u)))
-        bend = xp.where(z > _PROBIT_TAIL, series, far * (far - z))
-        return Derivatives(
-            unlikely * (z * z / 2 - xp.log(scaled)) - likely * xp.log1p(-scaled * bell),
-            (sign * (unlikely * far - likely * near))[None],
-            (unlikely * bend + likely * near * (near + z))[None],
-        )
 
     def mean(self, predictor: Array) -> Array:
         return special.ndtr(predictor)
 
     def start(self, mean: Array, variance: Array, covariance: Array | None) -> Start:
         guess = Logit().start(mean, variance, covariance).guess
-        guess = None if guess is None else 0.6 * guess  # A probit's scores are about so much less.
+        guess = None if guess is None else _OF_LOGIT * guess
         return Start(mean, special.ndtri(mean[1:] / mean.sum()), _entropy(mean), guess)
 
 
 @family
+class ComplementaryLogLog(AbstractBinomial):
+    """The link of proportional hazards."""
+
+    loss: ClassVar[Any] = losses.cloglog
+    saturation: ClassVar[float] = 3.0
+
+    def mean(self, predictor: Array) -> Array:
+        return -xp.expm1(-xp.exp(predictor))
+
+    def start(self, mean: Array, variance: Array, covariance: Array | None) -> Start:
+        logit, hazard = Logit().start(mean, variance, covariance), xp.log1p(mean[1:] / mean[:1])
+        bias, guess = xp.log(hazard), logit.guess
+        if guess is not None:
+            guess = _OF_LOGIT * guess + _as_bias(bias - _OF_LOGIT * logit.bias, guess)
+        curvature = hazard**2 * mean[0] / mean[1] * mean.sum()
+        return logit._replace(bias=bias, guess=guess, curvature=curvature)
+
+
+def _as_bias(bias: Array, like: Point) -> Point:
+    return xp.concatenate([xp.zeros_like(like[:, 1:]), bias[:, None]], 1)
+
+
+@family
 class Gaussian(AbstractGLMFamily):
-    """`(a - y)^2 / 2`: slope `a - y`, curvature 1."""
+    """Least squares."""
 
+    loss: ClassVar[Any] = losses.gaussian
     quadratic: ClassVar[bool] = True
-
-    def derivatives(self, scores: Scores, block: Block) -> Derivatives:
-        residual = scores - block.y
-        return Derivatives(residual[0] ** 2 / 2, residual, xp.ones_like(scores))
-
-    def saturated(self, y: Array) -> float:
-        return math.log(2 * math.pi) / 2
 
     def mean(self, predictor: Array) -> Array:
         return predictor
@@ -160,20 +153,10 @@ class Gaussian(AbstractGLMFamily):
 
 @family
 class Poisson(AbstractGLMFamily):
-    """Half the deviance, `m - y - y log(m / y)` for `m = exp(a)`: slope `m - y`, curvature `m`."""
+    """Counts whose variance is their mean."""
 
+    loss: ClassVar[Any] = losses.poisson
     saturation: ClassVar[float] = 12.0
-
-    def derivatives(self, scores: Scores, block: Block) -> Derivatives:
-        y, a, mean = block.y, scores[0], xp.exp(scores)
-        excess = a - xp.log(y + (y == 0))  # In the log of mean over count, no large terms cancel.
-        loss = xp.where(y == 0, mean[0] - y * a, y * (xp.expm1(excess) - excess))
-        return Derivatives(loss, mean - y, mean)
-
-    def saturated(self, y: Array) -> Losses:
-        large = xp.maximum(y, 1000)  # Stirling's series, where the exact terms would cancel.
-        series = xp.log(2 * math.pi * large) / 2 + 1 / (12 * large)
-        return xp.where(y < 1000, y - y * xp.log(y + (y == 0)) + special.gammaln(y + 1), series)
 
     def mean(self, predictor: Array) -> Array:
         return xp.exp(predictor)
@@ -193,43 +176,91 @@ class Poisson(AbstractGLMFamily):
         return Start(xp.ones(1), bias[None], loss, guess, curvature=count)
 
 
-class _Probabilities(NamedTuple):
-    p: Scores
-    excess: Losses
-    """`sum(p) - 1`, which is rounding error. It restores the digits of `1 - p` where `p` is near 1."""
-    mass: Losses | None
-    """The sum of a row's soft labels."""
+class AbstractLogLink(AbstractGLMFamily):
+    """A family with Poisson's mean and another variance. It starts where Poisson's would."""
+
+    saturation: ClassVar[float] = Poisson.saturation
+
+    @abc.abstractmethod
+    def variance(self, mean: Array) -> Array:
+        """The response's variance, if the dispersion is 1."""
+
+    def mean(self, predictor: Array) -> Array:
+        return xp.exp(predictor)
+
+    def targets(self, block: Block) -> Float[Array, "3 rows"]:
+        return Poisson().targets(block)
+
+    def start(self, mean: Array, variance: Array, covariance: Array | None) -> Start:
+        start = Poisson().start(mean, variance, covariance)
+        return start._replace(
+            loss=None, curvature=xp.nan_to_num(mean[0] ** 2 / self.variance(mean[0]))
+        )
+
+
+@family
+class Gamma(AbstractLogLink):
+    """Positive responses whose spread is in proportion to their mean."""
+
+    loss: ClassVar[Any] = losses.gamma
+    power: ClassVar[float] = 2.0
+
+    def variance(self, mean: Array) -> Array:
+        return mean**2
+
+
+@family
+class Tweedie(AbstractLogLink):
+    """Responses whose variance is in proportion to a power of their mean."""
+
+    power: float
+
+    @property
+    def loss(self) -> Loss:
+        return losses.tweedie(self.power)
+
+    def variance(self, mean: Array) -> Array:
+        return mean**self.power
+
+
+@family
+class NegativeBinomial(AbstractLogLink):
+    """Counts that vary more than Poisson's."""
+
+    dispersion: float
+
+    @property
+    def loss(self) -> Loss:
+        return losses.negative_binomial(self.dispersion)
+
+    def variance(self, mean: Array) -> Array:
+        return mean + self.dispersion * mean**2
+
+
+# A score for each class
 
 
 @family
 class Softmax(AbstractFamily):
-    """`-t' log p` for `p = softmax(a)`: slope `p - t`, curvature `diag(p) - p p'`."""
+    """Logistic regression of more than two classes. Its curvature is `diag(p) - p p'`."""
 
     num_classes: int
     shift_invariant: ClassVar[bool] = True
     saturation: ClassVar[float] = 12.0
 
     def derivatives(self, scores: Scores, block: Block) -> Derivatives:
-        t, shifted = self.targets(block), scores - stop_gradient(scores.max(0))
-        each = xp.exp(shifted)
-        inverse = 1 / each.sum(0)
-        p, mass = each * inverse, t.sum(0) if block.y.ndim == 2 else None
-        slope = _scaled(p, mass) - t
-        excess = stop_gradient(slope.sum(0))
-        loss = excess - _scaled(xp.log(inverse), mass) - xp.einsum("kn,kn->n", t, shifted)
-        relative = excess if mass is None else excess / positive_or_one(mass)
-        return Derivatives(loss, slope - p * excess, _Probabilities(p, relative, mass))
+        return losses.cross_entropy.derivatives(scores, block.y)
 
-    def times(self, curvature: _Probabilities, change: Scores) -> Scores:
+    def times(self, curvature: losses.Probabilities, change: Scores) -> Scores:
         p, _, mass = curvature
         product = p * (change - xp.einsum("kn,kn->n", p, change))
         return _scaled(product - p * product.sum(0), mass)  # Its sum is rounding error.
 
-    def diagonal(self, curvature: _Probabilities) -> Scores:
+    def diagonal(self, curvature: losses.Probabilities) -> Scores:
         p, excess, mass = curvature
         return _scaled(p * (1 - p + p * excess), mass)
 
-    def coupling(self, curvature: _Probabilities) -> Scores:
+    def coupling(self, curvature: losses.Probabilities) -> Scores:
         p, _, mass = curvature
         return p if mass is None else p * xp.sqrt(mass)
 
@@ -238,9 +269,86 @@ class Softmax(AbstractFamily):
 
     def start(self, mean: Array, variance: Array, covariance: Array | None) -> Start:
         guess = None if covariance is None else _discriminant_guess(mean, covariance)
-        bias = xp.where(mean > 0, xp.log(positive_or_one(mean)), _ABSENT)
+        bias = xp.where(mean > 0, xp.log(positive_or_one(mean)), ABSENT)
         return Start(mean, bias, _entropy(mean), guess, mean > 0, mean * (1 - mean / mean.sum()))
 
 
-def _scaled(values: Array, mass: Losses | None) -> Array:
+def _scaled(values: Array, mass: Array | None) -> Array:
     return values if mass is None else values * mass
+
+
+def logistic(num_classes: int) -> AbstractFamily:
+    """The family of the cross-entropy."""
+    return Logit() if num_classes == 2 else Softmax(num_classes)
+
+
+@family
+class Margins(AbstractFamily):
+    """A loss with a term for each class, which asks for a score of 1 there and less elsewhere."""
+
+    loss: Loss
+    num_classes: int
+
+    def derivatives(self, scores: Scores, block: Block) -> Derivatives:
+        return self.loss.derivatives(scores, block.y)
+
+    def targets(self, block: Block) -> Float[Array, "classes rows"]:
+        return indicators(block, self.num_classes)
+
+    def start(self, mean: Array, variance: Array, covariance: Array | None) -> Start:
+        """Least squares, on the targets at which the slopes at zero aim."""
+        zeros = xp.zeros((num_outputs(self.num_classes), self.num_classes))
+        codes = -self.loss.derivatives(zeros, xp.arange(self.num_classes)).slope / 2 / mean.sum()
+        present = (mean > 0)[-len(zeros) :] | (self.loss == losses.squared_error)
+        bias = xp.where(present, codes @ mean, ABSENT)
+        guess = (
+            None if covariance is None else xp.concatenate([codes @ covariance, bias[:, None]], 1)
+        )
+        return Start(mean, bias, None, guess, present, 2.0)
+
+
+@family
+class CumulativeLogit(AbstractFamily):
+    """Ordered classes. The outputs are the first threshold's logit, and the gaps to the others."""
+
+    num_classes: int
+    saturation: ClassVar[float] = 12.0
+
+    @property
+    def extras(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.num_classes - 2
+
+    def _to_logits(self, dtype: Any) -> Float[np.ndarray, "thresholds outputs"]:
+        """Each threshold's logit is the first's, less the gaps below it."""
+        matrix = -np.tri(self.num_classes - 1, dtype=dtype)
+        matrix[:, 0] = 1
+        return matrix
+
+    def derivatives(self, scores: Scores, block: Block) -> Derivatives:
+        matrix = self._to_logits(scores.dtype)
+        logits, gaps = losses.cumulative_logit(matrix @ scores, scores[1:, :1], block.y)
+        slope = matrix.T @ logits.slope + _below_first(gaps.slope)
+        curvature = logits.curvature, _below_first(gaps.curvature)
+        return Derivatives(logits.loss.sum(0) + gaps.loss.sum(0), slope, curvature)
+
+    def times(self, curvature: tuple[Scores, Scores], change: Scores) -> Scores:
+        matrix = self._to_logits(change.dtype)
+        return matrix.T @ (curvature[0] * (matrix @ change)) + curvature[1] * change
+
+    def diagonal(self, curvature: tuple[Scores, Scores]) -> Scores:
+        return self._to_logits(curvature[0].dtype).T ** 2 @ curvature[0] + curvature[1]
+
+    def targets(self, block: Block) -> Float[Array, "classes rows"]:
+        return indicators(block, self.num_classes)
+
+    def start(self, mean: Array, variance: Array, covariance: Array | None) -> Start:
+        """The cumulative shares. A class with no rows gets no gap, or at an end a distant one."""
+        below, above = xp.cumsum(mean)[:-1], xp.cumsum(mean[::-1])[-2::-1]
+        thresholds = xp.clip(xp.log(below) - xp.log(above), ABSENT, -ABSENT)
+        bias = xp.concatenate([-thresholds[:1], xp.diff(thresholds)])
+        present = xp.append(True, (mean[1:-1] > 0) & (below[:-1] > 0) & (above[1:] > 0))
+        return Start(mean, bias, _entropy(mean), None, present, mean.sum() / 3)
+
+
+def _below_first(values: Scores) -> Scores:
+    return xp.pad(values, ((1, 0), (0, 0)))

@@ -42,10 +42,8 @@ from .._data.design import project_centred
 from .._data.rows import AbstractRows
 from .._data.schema import Classes, Schema
 from .._numerics import discriminant
-from .._numerics.cholesky import diagonal, diagonal_matrix, inverse_factor
-from .._numerics.covariance import variance_floor
 from .._numerics.eigen import gram_eigh
-from .._numerics.guarded import positive_or_one, root
+from .._numerics.guarded import root
 from .._numerics.moments import Scatter, Sums, class_sums
 from .._numerics.regrouping import sums_along
 from .._numerics.shrinkage import ledoit_wolf
@@ -184,11 +182,7 @@ class FisherDiscriminant(AbstractLinearClassifier, AbstractPriorClassifier, Abst
         means = sums.centred()[1] * root(sums.priors)[:, None]
         within = sums.rescaled(xp.ones_like(sums.unit))[0] / sums.total_weight
         within = within if shrinkage is None else (1 - shrinkage) * within
-        within += ridge + variance_floor() * means.T @ means
-        # An axis of zeros counts for nothing, and rounding must not make the matrix indefinite.
-        variances = diagonal(within)
-        within += diagonal_matrix(positive_or_one(4 * epsilon() * variances))
-        whitened = means @ inverse_factor(within).T
+        whitened = means @ discriminant.within_root(within + ridge, means).T
         if self.criterion == "trace":
             return -(whitened**2).sum()
         return -xp.log1p(gram_eigh(whitened)[0]).sum()

@@ -14,6 +14,7 @@ from .._convex.problem import scores_of, weighted
 from .._core.model import Options, replace, require_count
 from .._core.solution import Model, Solution, Status, conclude, data_status, first_of
 from .._data.rows import AbstractRows, Block, as_pytree
+from .._numerics.classes import targets
 from .._numerics.guarded import positive_or_one
 from .._numerics.penalty import penalty
 
@@ -41,9 +42,7 @@ def initial(in_features: int, count: int, key: PRNGKeyArray | None) -> tuple[Arr
 
 def indicators(block: Block, num_classes: int) -> Float[Array, "classes rows"]:
     """The labels as a row for each class: one-hot, or soft as they were given."""
-    if block.y.ndim == 2:
-        return block.y.T
-    return (block.y == xp.arange(num_classes, dtype=block.y.dtype)[:, None]).astype(block.x.dtype)
+    return targets(block.y, num_classes, block.x.dtype)
 
 
 def class_weights(rows: AbstractRows, num_classes: int) -> Float[Array, " classes"]:
@@ -93,7 +92,7 @@ def concluded(model: Model, minimum: Minimum) -> Solution[Model]:
     """The solution whose `model` holds the parameters of `minimum`."""
     separable = minimum.separating.any()
     status = first_of(
-        (~xp.isfinite(minimum.loss), Status.diverged),
+        (~xp.isfinite(minimum.loss), Status.bad_loss),
         (separable, Status.separable),
         (minimum.unresolved.any(), Status.unresolved),
         (~minimum.converged, Status.max_steps),

@@ -1,21 +1,23 @@
 """Logistic regression, for two classes and for many."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import equinox as eqx
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._convex.family import AbstractFamily
-from .._core.model import AbstractLinearClassifier, AbstractProbabilisticClassifier, Options
-from .._core.solution import Solution
+from .._core.model import AbstractLinearClassifier, AbstractProbabilisticClassifier
 from .._data.rows import AbstractRows
 from .._data.schema import NON_NEGATIVE, Classes, Schema
 from . import linear
-from .families import Logit, Softmax
+from .convex import KEYWORDS, AbstractConvexModel
+from .families import logistic
 
 
-class LogisticRegression(AbstractLinearClassifier, AbstractProbabilisticClassifier):
+class LogisticRegression(
+    AbstractLinearClassifier, AbstractProbabilisticClassifier, AbstractConvexModel
+):
     """Probabilities that are the softmax of linear scores.
 
     The loss is the mean cross-entropy plus `l2/2 |weight|^2 + l1 |weight|_1`. Labels may be soft.
@@ -40,7 +42,7 @@ class LogisticRegression(AbstractLinearClassifier, AbstractProbabilisticClassifi
     num_classes: int = eqx.field(static=True)
     use_bias: bool = eqx.field(static=True, default=True)
 
-    _keywords: ClassVar[Mapping[str, Any]] = {"l2": 0.0, "l1": None, "offset": None}
+    _keywords: ClassVar[Mapping[str, Any]] = KEYWORDS
 
     def __init__(
         self,
@@ -61,10 +63,7 @@ class LogisticRegression(AbstractLinearClassifier, AbstractProbabilisticClassifi
 
     @property
     def _family(self) -> AbstractFamily:
-        return Logit() if self.num_classes == 2 else Softmax(self.num_classes)
+        return logistic(self.num_classes)
 
-    def _loss(self, rows: AbstractRows, *, l2: Any, l1: Any) -> Float[Array, ""]:
-        return linear.mean_loss(rows, self._family, self.weight, linear.used_bias(self), l2, l1)
-
-    def _solve(self, rows: AbstractRows, options: Options, *, l2: Any, l1: Any) -> Solution[Self]:
-        return linear.solve_convex(self, self._family, rows, options, l2, l1)
+    def _family_for(self, rows: AbstractRows, keywords: Mapping[str, Any]) -> AbstractFamily:
+        return self._family

@@ -13,6 +13,7 @@ from jax.custom_batching import sequential_vmap
 from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from .. import losses
 from .._backend import custom_jvp, float_dtype, loop, select, tracing, xp
 from .._core.model import AbstractLinearClassifier, Options, replace
 from .._core.solution import Solution, Status, conclude, first_of, is_failure
@@ -121,29 +122,12 @@ class Perceptron(AbstractLinearClassifier):
         return conclude(model, loss, status, epochs)
 
 
-def _rival(scores: Scores, y: Int[Array, " rows"]) -> Int[Array, " rows"]:
-    """The best wrong class. As in `predict`, a tie goes to the larger label."""
-    wrong = xp.where(xp.arange(len(scores))[:, None] == y, -xp.inf, scores)
-    return len(scores) - 1 - wrong[::-1].argmax(0)
-
-
-def _margin(scores: Scores, y: Int[Array, " rows"]) -> Float[Array, " rows"]:
-    """Each row's own score, less its rival's."""
-    if len(scores) == 1:
-        return (2 * y - 1).astype(scores.dtype) * scores[0]
-    own, rival = (xp.take_along_axis(scores, k[None], 0)[0] for k in (y, _rival(scores, y)))
-    return own - rival
-
-
 def _criterion(scores: Scores, block: Block) -> Float[Array, " rows"]:
-    # Unlike `relu` and `maximum`, this has slope -1 at a margin of 0, where every row starts.
-    # The product makes an infinite margin NaN.
-    margin = _margin(scores, block.y)
-    return xp.where(margin > 0, 0 * margin, -margin)
+    return losses.perceptron_criterion.derivatives(scores, block.y).loss
 
 
 def _is_mistake(scores: Scores, block: Block) -> Float[Array, " rows"]:
-    return (_margin(scores, block.y) <= 0).astype(scores.dtype)
+    return (losses.margin(scores, block.y) <= 0).astype(scores.dtype)
 
 
 # The classical rule
@@ -191,9 +175,9 @@ def _correct_mistakes(place: _Place, block: Block, count: Array, *, ahead: int) 
         y, weight = (jax.vmap(functools.partial(at, a))(rows) for a in (block.y, block.weight))
         weight = jnp.where(rows < count, weight, 0)
         scores = (jax.vmap(functools.partial(block.x.product, now.weight))(rows) + now.bias).T
-        wrong = ~(_margin(scores, y) > 0) & (weight != 0)
+        wrong = ~(losses.margin(scores, y) > 0) & (weight != 0)
         first = jnp.where(wrong, steps, ahead - 1).min()
-        row, size, rival = place.row + first, at(weight, first), at(_rival(scores, y), first)
+        row, size, rival = place.row + first, at(weight, first), at(losses.rival(scores, y), first)
         visits = place.visits + jnp.where(steps < first, weight, 0).sum()
 
         def update(_: Array, pair: tuple[_Linear, _Linear]) -> tuple[_Linear, _Linear]:

@@ -25,6 +25,13 @@ def labels(block: Block, num_classes: int) -> Int[Array, " rows"]:
     return block.y if num_classes > 1 else xp.zeros(block.x.shape[0], int)
 
 
+def targets(y: Array, num_classes: int, dtype: Any) -> Float[Array, "classes rows"]:
+    """Labels as a row for each class: one-hot, or soft as they were given."""
+    if y.ndim == 2:
+        return y.T
+    return (y == xp.arange(num_classes, dtype=y.dtype)[:, None]).astype(dtype)
+
+
 def own(table: Float[Array, "classes ..."], y: Int[Array, " rows"]) -> Array:
     """Each row's entry of a table of classes."""
     if len(table) == 1:

@@ -12,7 +12,7 @@ from .._backend import (
 )
 from .._data.rows import AbstractRows
 from . import wide
-from .cholesky import diagonal_matrix, inverse_factor
+from .cholesky import diagonal, diagonal_matrix, inverse_factor
 from .covariance import Blend, standard_units, variance_floor
 from .eigen import gram_eigh
 from .guarded import positive_or_one, root
@@ -169,3 +169,12 @@ def wide_span(rows: AbstractRows, num_classes: int, l2: Any, shrinkage: Any) -> 
     design = (between + kept * (centred.design - between)) / scale
     rescaled = wide.Centred(design, centred.center / scale, centred.roots)
     return wide.ridge(rescaled, targets, 1.0 * regularised) / scale
+
+
+def within_root(within: Array, means: Array) -> Array:
+    """An `R` with `R within R' = I`. `means' means` is the covariance between the classes."""
+    within = within + variance_floor() * means.T @ means
+    # An axis of zeros counts for nothing, and rounding must not make the matrix indefinite.
+    return inverse_factor(
+        within + diagonal_matrix(positive_or_one(4 * epsilon() * diagonal(within)))
+    )

@@ -31,3 +31,9 @@ def log_sigmoid(x: Any) -> Any:
     """`-log(1 + exp(-x))`, which can't overflow."""
     negative = xp.where(x < 0, x, 0)  # NumPy's `logaddexp` is not vectorised.
     return negative - xp.log1p(xp.exp(xp.where(x < 0, x, -x)))
+
+
+def log_ratio(top: Any, bottom: Any, difference: Any) -> Any:
+    """`log(top / bottom)`, which keeps its digits near 0 by the `difference`, `top - bottom`."""
+    share = difference / bottom
+    return xp.where(share > -0.5, xp.log1p(xp.maximum(share, -0.75)), xp.log(top / bottom))
