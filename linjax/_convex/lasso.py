@@ -1,77 +1,182 @@
-"""The step under an `l1` penalty: the minimum of the quadratic model plus that penalty."""
+"""Newton's step under an `l1` penalty: the minimum of the quadratic model plus that penalty.
 
-from typing import NamedTuple
+The search for it multiplies by the Hessian many times. So a small Hessian is measured as a
+matrix, which serves for as long as the steps shrink quickly. A large one is applied by passes.
+"""
 
-from jaxtyping import Array
+import dataclasses
+import functools
+from typing import TYPE_CHECKING, ClassVar
 
-from .._backend import loop, select, xp
+import jax
+from jaxtyping import Array, Bool, Float
+
+from .._backend import scan, when, xp
+from .._data.design import gram
+from .._data.rows import STATIC, AbstractRows, Block
 from .._numerics.guarded import positive_or_one
-from .conjugate import Operator
+from . import orthant
 from .diagonal import Diagonal
-from .family import Point
-from .problem import Problem
+from .factored import pass_cost
+from .family import AbstractFamily, Point
+from .problem import Problem, weighted
 
-# A short move leaves up to the condition number times as much to gain, so stop this much later.
-_CAUTION = 1e-3
-_MOST_PRODUCTS = 3000
+if TYPE_CHECKING:
+    from .newton import Limits, State
 
-
-class _Iterate(NamedTuple):
-    step: Point
-    product: Point
-    ahead: Point
-    ahead_product: Point
-    momentum: Array
-    bound: Array
-    """The multiple of the diagonal that exceeds the Hessian along every move so far."""
-    size: Array
-    count: Array
+# A Hessian is a matrix if that costs at most this many passes, with this many factorisations.
+_MOST_PASSES, _FACTORISATIONS = 64, 16
+# A matrix is measured again at once if a step's decrement is over this share of the one before.
+_SLOW = 0.1
+# Far from the optimum, a model is minimised until this share of its gain is left.
+_FORCING = 0.03
 
 
-def proximal_step(
-    problem: Problem,
-    times: Operator,
-    metric: Diagonal,
-    point: Point,
-    gradient: Point,
-    target: Array,
-) -> Point:
-    """Accelerated soft thresholding in the `metric`, until about `target` is left to gain."""
-    assert problem.l1 is not None
-    movable = problem.present[:, None] & problem.movable
-    inverse, center = metric.inverse**2 * movable[:, :-1], metric.center
-    bias_inverse = movable[:, -1] / metric.curvature
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Hessian:
+    """What is kept of the Hessian between steps.
 
-    def iterate(old: _Iterate) -> _Iterate:
-        slope = (gradient + old.ahead_product) / old.bound
-        # Written as a step, not a point, so that a small step keeps its digits.
-        plain = old.ahead[:, :-1] - (slope[:, :-1] - center * slope[:, -1:]) * inverse
-        most = problem.l1[:-1] / old.bound * inverse
-        weight = xp.clip(-point[:, :-1], plain - most, plain + most)
-        moved, shift = weight - old.ahead[:, :-1], -slope[:, -1] * bias_inverse
-        bias = old.ahead[:, -1] + shift - (center * moved).sum(1)
-        step = xp.concatenate([weight, bias[:, None]], 1)
-        stiff = moved / positive_or_one(inverse)
-        size = old.bound * (xp.vdot(moved, stiff) + shift**2 @ metric.curvature)
-        change = times(step - old.ahead)
-        product = old.ahead_product + change
-        momentum = xp.where(xp.vdot(stiff, (step - old.step)[:, :-1]) < 0, 1, old.momentum + 1)
-        push = (momentum - 1) / (momentum + 2)
-        ahead = step + push * (step - old.step), product + push * (product - old.product)
-        taken = _Iterate(step, product, *ahead, momentum, old.bound, size, old.count + 1)
-        refused = old._replace(bound=2 * old.bound, count=old.count + 1)
-        return select(xp.vdot(step - old.ahead, change) > size, refused, taken)
+    Attributes:
+        blocks: The rows' Hessian in the diagonal's centred and scaled features: a matrix for each
+            output, or one for all if they interact. None if products are passes.
+        cost: Of measuring the blocks, in passes.
+        spent: The steps that newer blocks would have saved.
+        decrement: That of the last step.
+    """
 
-    zeros, one = xp.zeros_like(point), xp.ones_like(target)
-    start = _Iterate(zeros, zeros, zeros, zeros, one, one, xp.inf * one, xp.int32(0))
-    end = loop(lambda s: (s.size > _CAUTION * target) & (s.count < _MOST_PRODUCTS), iterate, start)
-    return problem.free(end.step)
+    diagonal: Diagonal
+    blocks: Float[Array, "blocks side side"] | None
+    spent: Float[Array, ""]
+    decrement: Float[Array, ""]
+    cost: float = dataclasses.field(metadata=STATIC)
+
+    usable: ClassVar[bool] = False
+
+    @classmethod
+    def empty(cls, rows: AbstractRows, family: AbstractFamily, diagonal: Diagonal) -> "Hessian":
+        """One that has yet to be measured. Batches are taken to be many rows."""
+        size, outputs, terms = rows.size or 2**20, len(diagonal.curvature), rows.width + 1
+        apart = outputs == 1 or type(family).times is AbstractFamily.times
+        count, side = (outputs, terms) if apart else (1, outputs * terms)
+        each = side**2 * (size + _FACTORISATIONS * side)
+        cost = count * each / pass_cost(size, terms, outputs)
+        by_passes = rows.sparse or rows.is_wide or cost > _MOST_PASSES  # A wide one is singular.
+        blocks = None if by_passes else xp.zeros((count, side, side))
+        return cls(diagonal, blocks, xp.zeros(()) + xp.inf, xp.zeros(()), cost)
+
+    size = property(lambda self: self.diagonal.size)
+    curvature = property(lambda self: self.diagonal.curvature)
+    amplification = property(lambda self: self.diagonal.amplification)
+
+    def solve(self, right: Point) -> Point:
+        """The product of the diagonal's inverse with `right`."""
+        return self.diagonal.solve(right)
+
+    def refreshed(self, problem: Problem, expanded: AbstractRows, wanted: Array) -> "Hessian":
+        """The Hessian where the rows were expanded, unless the old blocks will do."""
+        if self.blocks is None:
+            return dataclasses.replace(self, diagonal=self.diagonal.measured(problem, expanded))
+        stale = wanted & (self.spent >= self.cost)
+        return when(stale, lambda: self._measured(problem, expanded), self)
+
+    def _measured(self, problem: Problem, expanded: AbstractRows) -> "Hessian":
+        assert self.blocks is not None
+        diagonal = self.diagonal.measured(problem, expanded)
+        shares = diagonal.curvature * _fitted(problem)[:, :-1].any(1)
+        center = shares @ diagonal.center / positive_or_one(shares.sum())
+        diagonal = dataclasses.replace(diagonal, center=center + xp.zeros_like(diagonal.center))
+        measure = functools.partial(_blocks, len(self.blocks) == len(shares))
+        blocks = expanded.sum(measure, problem.family, center, diagonal.scale)
+        unit = _units(problem, diagonal) * xp.append(diagonal.scale, 1)
+        unit = unit.reshape(len(blocks), -1, 1)
+        blocks = blocks / problem.total_weight * unit * unit.mT
+        return Hessian(diagonal, blocks, xp.zeros(()), self.decrement, self.cost)
 
 
-def subgradient(problem: Problem, point: Point, gradient: Point) -> Point:
-    """The shortest subgradient of the objective, which is 0 at the optimum."""
-    shrunk = gradient - xp.clip(gradient, -problem.l1, problem.l1)
-    return xp.where(point == 0, shrunk, gradient + problem.l1 * xp.sign(point))
+def _blocks(
+    apart: bool, block: Block, family: AbstractFamily, center: Array, scale: Array
+) -> Float[Array, "blocks side side"]:
+    """The Hessian of a block of rows, in the precision of the parameters."""
+    curvature = block.y.derivatives.curvature
+    z = xp.concatenate([block.x, xp.ones_like(block.weight)[:, None]], 1, dtype=center.dtype)
+    z -= xp.append(center, 0)
+    z *= xp.append(1 / scale, 1)
+    diagonal = weighted(xp.abs(family.diagonal(curvature)), block.weight)
+    if apart:
+        return scan(lambda _, weight: (None, gram(z, weight)), None, diagonal)[1]
+
+    def band(_: None, output: Array) -> tuple[None, Array]:
+        column = family.times(curvature, output[:, None] + xp.zeros_like(diagonal))
+        scaled = weighted(column, block.weight).T[:, :, None] * z[:, None]
+        return None, z.T @ scaled.reshape(len(z), -1)
+
+    bands = scan(band, None, xp.eye(len(diagonal), dtype=diagonal.dtype))[1]
+    whole = bands.reshape(1, -1, bands.shape[-1])
+    return (whole + whole.mT) / 2
+
+
+def _fitted(problem: Problem) -> Bool[Array, "outputs terms"]:
+    outputs, terms = len(problem.present), len(problem.movable)
+    weighted = (xp.arange(outputs) < outputs - problem.family.extras)[:, None]
+    return problem.present[:, None] & problem.movable & (weighted | (xp.arange(terms) == terms - 1))
+
+
+def _units(problem: Problem, diagonal: Diagonal) -> Point:
+    """The change of each parameter that has a curvature of 1; 0 if it is not fitted."""
+    inverse = xp.concatenate([diagonal.inverse, diagonal.curvature[:, None] ** -0.5], 1)
+    return positive_or_one(inverse) * _fitted(problem)
+
+
+def newton_step(
+    expanded: AbstractRows, problem: Problem, limits: "Limits", state: "State"
+) -> tuple[Point, Hessian, Array]:
+    """The step, the Hessian to keep, and whether the step's decrement can be trusted."""
+    hessian, loss = state.preconditioner, xp.abs(state.loss)
+    assert isinstance(hessian, Hessian) and problem.l1 is not None
+    unit, center = _units(problem, hessian.diagonal), hessian.diagonal.center
+    center = xp.concatenate([center, xp.zeros_like(center[:, :1])], 1) * unit
+    bias = xp.arange(unit.shape[1]) == unit.shape[1] - 1
+
+    # The variables are the parameters of centred features, in their units.
+    def parameters(variables: Point) -> Point:
+        return variables * unit - xp.vecdot(center, variables)[:, None] * bias
+
+    def slopes(gradient: Point) -> Point:
+        return gradient * unit - center * gradient[:, -1:]
+
+    blocks = hessian.blocks
+    if blocks is not None:  # The damping exceeds the rounding errors of the blocks and gradients.
+        side, precision = blocks.shape[1], xp.finfo(blocks.dtype).eps
+        ridge = problem.l2 * unit * unit + 4 * (expanded.epsilon + side**0.5 * precision)
+        blocks = blocks + ridge.reshape(len(blocks), side, 1) * xp.eye(side)
+
+    def times(variables: Point) -> Point:
+        if blocks is None:
+            return slopes(problem.free(problem.hessian_times(expanded, parameters(variables))))
+        return (blocks @ variables.reshape(len(blocks), -1, 1)).reshape(unit.shape)
+
+    def solved(size: Array, longest: Array, gain: Array) -> Array:
+        # The model's own error is about the square of its gain, as shares of the loss.
+        useful = gain * xp.fmin(_FORCING, gain / loss) * (not problem.family.quadratic)
+        target = xp.maximum(useful, xp.minimum(limits.tol * loss, _FORCING * gain))
+        return (size * longest <= target) | (size <= state.noise / 100)
+
+    point = state.point / positive_or_one(unit)
+    model = point, slopes(state.gradient), problem.l1 * unit, times, blocks, expanded.epsilon
+    variables, reached = orthant.minimum(orthant.Quadratic(*model), solved)
+    zeroed = (point + variables == 0) & (problem.l1 > 0)
+    step = problem.free(xp.where(zeroed, -state.point, parameters(variables)))
+    if blocks is None:
+        return step, hessian, reached
+
+    # With old blocks, each decrement is about the same share of the one before.
+    decrement = -xp.vdot(state.gradient, step) - penalty_change(problem, state.point, step)
+    rate = xp.where(state.steps > 0, xp.fmin(decrement / hessian.decrement, 1), 1)
+    trusted = (hessian.spent == 0) | (decrement * rate <= limits.tol * loss + state.noise)
+    slow = (state.steps > 0) & (rate > _SLOW) & (decrement > state.noise)
+    spent = xp.where(slow, xp.inf, hessian.spent + xp.where(state.steps > 1, 1, 1 / _MOST_PASSES))
+    return step, dataclasses.replace(hessian, spent=spent, decrement=decrement), reached & trusted
 
 
 def penalty_change(problem: Problem, point: Point, step: Point) -> Array:

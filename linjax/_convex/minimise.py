@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._backend import Boxed, epsilon, known, stop_gradient, xp
 from .._data.rows import AbstractRows
-from . import implicit, newton
+from . import implicit, newton, working_set
 from .factored import pass_cost
 from .family import Point
 from .preparation import Prepared, Task, centred, with_origin, with_whitening, without_whitening
@@ -100,7 +100,7 @@ def _descend(
 ) -> tuple[Prepared, newton.State]:
     tol = epsilon() ** 1.5 if task.tol is None else task.tol
     limits = newton.Limits(_max_steps(task), tol, xp.abs(prepared.state.loss), patience)
-    return prepared, newton.descend(prepared.rows, prepared.problem, limits, prepared.state)
+    return prepared, working_set.descend(prepared.rows, prepared.problem, limits, prepared.state)[0]
 
 
 def _max_steps(task: Task) -> Int[Array, ""] | int:

@@ -18,7 +18,7 @@ from .problem import Problem, loss_and_gradient, predictor
 
 Scalar = Float[Array, ""]
 Flag = Bool[Array, ""]
-Preconditioner = Diagonal | Factored
+Preconditioner = Diagonal | Factored | lasso.Hessian
 
 # Armijo's rule: a step must gain this share of what its slope promises.
 _SUFFICIENT = 1e-4
@@ -178,7 +178,11 @@ def _propose(
     rounding = expanded.epsilon * score_sizes(state.point, hessian.size) * problem.present
     noise = hessian.curvature @ rounding**2 + expanded.epsilon**2 * hessian.amplification * loss
     state = state._replace(noise=xp.where(fresh, noise, 0))
-    step, products, solved = _newton_step(expanded, problem, limits, state, fresh, wanted)
+    if isinstance(hessian, lasso.Hessian):
+        step, hessian, solved = lasso.newton_step(expanded, problem, limits, state)
+        state, products = state._replace(preconditioner=hessian), 0
+    else:
+        step, products, solved = _newton_step(expanded, problem, limits, state, fresh, wanted)
     decrement = _decrement(problem, state, step)
     held = (problem.l2[:-1] > 0).all()
     small = (fresh | held) & solved & (decrement <= limits.negligible * loss + state.noise)
@@ -220,9 +224,11 @@ def _refreshed(
 ) -> tuple[State, Flag]:
     """Measure the preconditioner if the passes since have cost as much; and say if it is current."""
     old, true = state.preconditioner, xp.ones((), bool)
+    if isinstance(old, lasso.Hessian):
+        return state._replace(preconditioner=old.refreshed(problem, expanded, wanted)), true
     if problem.family.quadratic and old.sees_correlations:
         return state, true
-    if old.cost == 0 or problem.l1 is not None:
+    if old.cost == 0:
         return state._replace(preconditioner=old.measured(problem, expanded)), true
     stale = state.spent >= old.cost
     new = when(wanted & stale, lambda: old.measured(problem, expanded), old)
@@ -239,6 +245,7 @@ def _newton_step(
 ) -> tuple[Point, Any, Flag]:
     """The minimum of the quadratic model, the passes that it took, and whether it was reached."""
     hessian, loss, true = state.preconditioner, xp.abs(state.loss), xp.ones((), bool)
+    assert not isinstance(hessian, lasso.Hessian)
 
     def precondition(residual: Point) -> Point:
         return problem.free(hessian.solve(residual))
@@ -247,8 +254,6 @@ def _newton_step(
         return problem.free(problem.hessian_times(expanded, direction))
 
     right = -state.gradient
-    if problem.l1 is not None:
-        right = -lasso.subgradient(problem, state.point, state.gradient)
     first = precondition(right)
     if hessian.direct:
         return first, 0, true
@@ -256,9 +261,6 @@ def _newton_step(
     size = xp.vdot(right, first)
     useful = size * xp.fmin(_FORCING, size / loss) * (not problem.family.quadratic)
     target = xp.maximum(useful, limits.tol * loss + state.noise / 100)
-    if isinstance(hessian, Diagonal) and problem.l1 is not None:
-        step = lasso.proximal_step(problem, times, hessian, state.point, state.gradient, target)
-        return step, 0, true
 
     # The preconditioner may overlook a direction of little curvature. But none has less than the
     # ridge, which so bounds what the last step leaves to gain. A fresh Hessian overlooks one only

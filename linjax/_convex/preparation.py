@@ -15,7 +15,7 @@ from .._numerics.guarded import positive_or_one
 from .._numerics.moments import Sums, class_sums, target_sums
 from .._numerics.penalty import for_each_feature
 from .._numerics.whitening import Whitening, whiten
-from . import newton
+from . import lasso, newton
 from .diagonal import Diagonal
 from .factored import Factored, Frame, Layout
 from .family import AbstractFamily, Point, Start
@@ -108,9 +108,10 @@ def without_whitening(rows: AbstractRows, task: Task) -> Prepared:
         sums = class_sums(rows, 1, "diagonal")
         origin, scale = _units(sums, task.use_bias)[0], positive_or_one(sums.unit)
 
-    def preconditioner(problem: Problem) -> Diagonal:
+    def preconditioner(problem: Problem) -> Diagonal | lasso.Hessian:
         uniform = ~(problem.l2 > 0).any() & (rows.is_wide and task.l1 is None)
-        return Diagonal.empty(len(task.start), scale, uniform, rows.sparse)
+        diagonal = Diagonal.empty(len(task.start), scale, uniform, rows.sparse)
+        return diagonal if task.l1 is None else lasso.Hessian.empty(rows, task.family, diagonal)
 
     return _prepared(rows, task, origin, total, start, finite, preconditioner)
 

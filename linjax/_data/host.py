@@ -213,6 +213,13 @@ class HostRows(AbstractRows):
             start += len(batch.x)
         return self._of(concatenate(parts))
 
+    def columns(self, index: Any) -> AbstractRows:
+        chosen = super().columns(index)
+        if self.kept is None:
+            return chosen
+        blocks = in_threads(lambda load: load(), next(HostRows._rounds(chosen)))  # pyright: ignore[reportArgumentType]
+        return self.like(concatenate(blocks)).retained()
+
     def retained(self) -> Self:
         if self.size is None or isinstance(_source(self.data.x), np.memmap):
             return self

@@ -17,6 +17,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Bool
 
 from .._backend import xp
+from .design import columns
 
 T = TypeVar("T")
 
@@ -154,6 +155,11 @@ class AbstractRows(abc.ABC):
     def sample(self, count: int) -> "AbstractRows":
         """About `count` of the rows, from all through the data, and the same ones each time."""
 
+    def columns(self, index: Array) -> "AbstractRows":
+        """Some distinct columns of these rows. Rows that are retained give a copy."""
+        chosen = self.then(Partial(_with_columns, index), width=len(index))
+        return dataclasses.replace(chosen, sparse=self.sparse)
+
     def retained(self) -> Self:
         """These rows, made ready for many passes at the cost of at most one copy."""
         return self
@@ -165,6 +171,10 @@ class AbstractRows(abc.ABC):
     def in_double(self) -> Self:
         """These rows in float64 blocks, on a back end that has them."""
         return self
+
+
+def _with_columns(index: Array, block: Block) -> Block:
+    return block._replace(x=columns(block.x, index))
 
 
 def total_weight(rows: AbstractRows) -> Array:
