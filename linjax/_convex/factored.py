@@ -130,7 +130,7 @@ class Factored:
         count, terms = len(curvature) - problem.family.extras, len(frame.matrix)
         if layout.kind == "shared" or known((problem.l2[:-1] > 0).all()):
             ridge = xp.square(frame.matrix * xp.sqrt(problem.l2)).sum(1)
-            root = _shared_root(curvature[:count], ridge)
+            root = _shared_root(curvature[:count] / frame.curvature, ridge)
         else:
             side = terms if layout.kind == "blocks" else count * terms
             root = xp.zeros((count * terms // side, side, side))

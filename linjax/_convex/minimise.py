@@ -1,6 +1,7 @@
 """From rows to the optimum: choose a preconditioner, descend, and attach the derivative."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxtyping import Array, Bool, Float, Int
@@ -67,7 +68,7 @@ def minimise(rows: AbstractRows, task: Task) -> Minimum:
         xp.where(end.steps < 0, xp.nan, end.loss),
         xp.maximum(end.steps, 0),
         end.converged,
-        ~end.converged & (end.steps < _max_steps(task)),
+        _is_stalled(end, task),
         end.separating,
         prepared.unresolved | _unresolved(prepared, end),
         prepared.finite,
@@ -76,23 +77,42 @@ def minimise(rows: AbstractRows, task: Task) -> Minimum:
 
 
 def _search(rows: AbstractRows, task: Task, factored: bool) -> tuple[Prepared, newton.State]:
-    """Descend with the diagonal preconditioner, with `factored` Hessians, or with both in turn.
+    """Descend with `factored` Hessians or with the diagonal, as cheaply as the problem allows.
 
     If whitening is dear and a ridge can vouch for the result, it waits until the diagonal is slow.
+    Float64, on a back end that has it, waits until rounding is what stops the descent.
     """
-    if not factored:
-        return _descend(without_whitening(rows, task), task)
+    prepare = with_whitening if factored else without_whitening
     size, terms = rows.size or 2**20, rows.width + 1  # Batches are taken to be many.
-    patience = int((size + terms) * terms**2 / 2 / pass_cost(size, terms, len(task.start)))
-    if patience < _EASY or not known(xp.all(task.l2 > 0)):
-        return _descend(with_whitening(rows, task), task)
-    prepared, end = _descend(without_whitening(rows, task), task, patience // 2 + _EASY // 2)
-    if end.converged or not 0 <= end.steps < _max_steps(task):
-        return prepared, end
+    cost = int((size + terms) * terms**2 / 2 / pass_cost(size, terms, len(task.start)))
+    if factored and cost >= _EASY and known(xp.all(task.l2 > 0)):
+        prepared, end = _descend(without_whitening(rows, task), task, (cost + _EASY) // 2)
+        if _is_stalled(end, task):
+            prepared, end = _resume(prepare, rows, task, prepared, end)
+    else:
+        prepared, end = _descend(prepare(rows, task), task)
+    if (double := rows.in_double()) is not rows:
+        noisy = end.converged and not end.separating.any() and end.noise > epsilon() * abs(end.loss)
+        if noisy or _is_stalled(end, task):
+            return _resume(prepare, double, task, prepared, end)
+    return prepared, end
+
+
+def _resume(
+    prepare: Callable[[AbstractRows, Task], Prepared],
+    rows: AbstractRows,
+    task: Task,
+    prepared: Prepared,
+    end: newton.State,
+) -> tuple[Prepared, newton.State]:
     start, rest = with_origin(end.point, prepared.origin), _max_steps(task) - end.steps
-    task = task._replace(start=start, max_steps=rest)
-    prepared, last = _descend(with_whitening(rows, task), task)
+    task = task._replace(start=start, max_steps=xp.maximum(rest, 1))
+    prepared, last = _descend(prepare(rows, task), task)
     return prepared, last._replace(steps=end.steps + last.steps)
+
+
+def _is_stalled(end: newton.State, task: Task) -> Bool[Array, ""]:
+    return ~end.converged & (end.steps >= 0) & (end.steps < _max_steps(task))
 
 
 def _descend(

@@ -65,7 +65,7 @@ class State(NamedTuple):
         steps: -1 until the first point has been evaluated.
         spent: The passes that a better preconditioner would have saved, since this one was measured.
         noise: The decrement that rounding errors alone would give.
-        small: Whether the decrement of `step` is negligible.
+        decrement: Twice what the quadratic model expects `step` to gain.
         separating: The terms that can grow without end.
     """
 
@@ -78,7 +78,7 @@ class State(NamedTuple):
     steps: Int[Array, ""]
     spent: Scalar
     noise: Scalar
-    small: Flag
+    decrement: Scalar
     separating: Bool[Array, " terms"]
     converged: Flag
     more: Flag
@@ -99,7 +99,7 @@ def begin(
         steps=xp.int32(-1),
         spent=xp.where((problem.l2[:-1] > 0).all() & preconditioner.usable, zero, xp.inf),
         noise=zero,
-        small=false,
+        decrement=zero + xp.inf,
         separating=xp.zeros(null.shape[1], bool),
         converged=false,
         more=xp.isfinite(loss),
@@ -126,7 +126,7 @@ def descend(rows: AbstractRows, problem: Problem, limits: Limits, state: State) 
 
     end = loop(lambda state: state.more, iterate, state)
     # The last step is too short to need a test, and squares the error.
-    loss = end.loss - _decrement(problem, end, end.step) / 2
+    loss = end.loss - end.decrement / 2
     finished = end._replace(point=end.point + end.step, loss=loss, steps=end.steps + 1)
     return select(end.converged & ~end.separating.any(), finished, end)
 
@@ -157,7 +157,7 @@ def _judge(
     promised = _decrement(problem, state, step)
     # Where the losses can't be told apart, the slopes at the two ends still give their difference.
     by_slopes = promised - xp.vdot(gradient - state.gradient, step) / 2
-    margin = _INDISTINCT * xp.abs(state.loss) + 100 * state.noise
+    margin = _INDISTINCT * xp.abs(state.loss)
     gained = xp.where(xp.abs(state.loss - loss) < margin, by_slopes, state.loss - loss)
     parabola = xp.clip(xp.nan_to_num(promised / (promised - gained) / 2), 0.1, 0.5)
     later = gained >= _SUFFICIENT * promised, state.length * xp.where(leaps, _RETREAT, parabola)
@@ -197,8 +197,8 @@ def _propose(
         far, escaping = when(wanted & (small | suspect), moves, (far, escaping))
         terms = functools.partial(separation.separating_terms, problem, expanded, step)
         separating = when(escaping & ~separating.any(), terms, separating)
-    # A second small step that is still far, with no row escaping, is rounding error.
-    optimal = small & (~far | state.small & ~escaping)
+    # A far move is rounding error if no row is escaping and the decrement has stopped falling.
+    optimal = small & (~far | ~escaping & (decrement > state.decrement / 4))
     exhausted = separating.any() & (decrement <= limits.negligible * limits.baseline + state.noise)
     going = (state.steps < limits.max_steps) & xp.isfinite(decrement)
     # Without a ridge, only a preconditioner of the very point can show that it is the last.
@@ -207,7 +207,7 @@ def _propose(
         step=step,
         length=xp.ones_like(state.length),
         spent=xp.where(stale, xp.inf, state.spent + xp.maximum(products - _FEW_PRODUCTS, 0)),
-        small=small,
+        decrement=decrement,
         separating=separating,
         converged=going & (optimal | exhausted),
         more=going & ~(optimal | exhausted) & (solved | (limits.patience is None)),

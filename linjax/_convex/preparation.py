@@ -72,20 +72,24 @@ def with_whitening(rows: AbstractRows, task: Task) -> Prepared:
     surveyed, copies = (rows, 1) if task.use_bias else (rows.then(_mirrored), 2)
     sums = target_sums(surveyed, functools.partial(_targets, task.family, rows.size is None))
     assert sums.targets is not None
-    origin, scale = _units(sums, task.use_bias)
-    whitening = whiten(surveyed, sums, Blend(1.0, task.l2), "preconditioner")
-    frame = _frame(whitening, (sums.anchor[0] - origin) + sums.residual[0], task.use_bias)
     total, (means, squares, products) = sums.total_weight, sums.targets
     size = rows.size or max(int(xp.nan_to_num(means[-1] * total / copies)), 1)
-    own = slice(None if rows.size else -1)
-    covariance = products[own] / total @ frame.matrix[:-1, :-1].T if task.use_bias else None
-    start = task.family.start(means[own], squares[own] / total, covariance)
-    if start.guess is not None:
-        start = start._replace(guess=start.guess @ frame.matrix)
-    layout = Layout.of(task.family, size, rows.width + 1, len(task.start))
+    own, outputs = slice(None if rows.size else -1), len(task.start)
+    start = task.family.start(means[own], squares[own] / total, None)
+    curvature = positive_or_one(start.curvature * xp.ones(outputs))
+    # Over the mean curvature, the Hessian without features is the covariance plus this ridge.
+    level = xp.mean(positive_or_one(start.curvature))
+    whitening = whiten(surveyed, sums, Blend(1.0, task.l2 / level), "preconditioner")
+    origin, scale = _units(sums, task.use_bias)
+    frame = _frame(whitening, (sums.anchor[0] - origin) + sums.residual[0], task.use_bias)
+    if task.use_bias:
+        covariance = products[own] / total @ frame.matrix[:-1, :-1].T
+        guess = task.family.start(means[own], squares[own] / total, covariance).guess
+        start = start._replace(guess=None if guess is None else guess @ frame.matrix)
+    frame = Frame(frame.matrix / xp.sqrt(level), frame.null, level)
+    layout = Layout.of(task.family, size, rows.width + 1, outputs)
 
     def preconditioner(problem: Problem) -> Factored:
-        curvature = positive_or_one(start.curvature * xp.ones(len(task.start)))
         return Factored.guessed(problem, frame, scale, curvature, layout)
 
     if not known(~whitening.null.any()):  # No step would remove a start's part in the null space.

@@ -19,7 +19,7 @@ _SHORT_MOVE = 0.01
 # An escaping row moves by at least this, and loses at least this share of its slope.
 _LONG_MOVE, _LOST_SLOPE = 0.05, 0.25
 # Next to a move of about 1, less than this is taken for the error of the step.
-_NO_MOVE = 2e-3
+_NO_MOVE = 2e-4
 # After a move this long, a row's slope has the sign that it keeps for ever.
 _FOREVER = 60.0
 
