@@ -137,7 +137,11 @@ def _evaluate(block: Block, family: AbstractFamily, step: Point, penalised: Flag
     Such a leap would hide a separation, so it matters only where there may be one.
     """
     sums, after = loss_and_gradient(block, family), block.y.scores
-    if family.saturation == math.inf or known(penalised or abs(after).max() <= family.saturation):
+    if (
+        family.saturation == math.inf
+        or known(penalised)
+        or known(abs(after).max() <= family.saturation)
+    ):
         return sums, xp.zeros(())
     before = xp.sign(after) * (after - predictor(step, block.x, family.extras))
     limit = family.saturation + _GROWTH * xp.maximum(before, 0)
@@ -270,7 +274,7 @@ def _newton_step(
     doubtful = (size <= negligible) & ~(fresh & (hessian.sees_correlations and len(right) == 1))
 
     def unsolved(residual: Point, size: Scalar) -> Flag:
-        if known(size > target or not doubtful):
+        if known((size > target) | ~doubtful):
             return size > target
         bound = xp.vdot(residual * (least > 0) / positive_or_one(least), residual)
         return (size > target) | doubtful & (bound > negligible)

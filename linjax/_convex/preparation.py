@@ -12,7 +12,7 @@ from .._data.design import finite_rows
 from .._data.rows import AbstractRows, Block
 from .._numerics.covariance import Blend
 from .._numerics.guarded import positive_or_one
-from .._numerics.moments import Sums, class_sums, target_sums
+from .._numerics.moments import Sums, class_sums, power_of_two, target_sums
 from .._numerics.penalty import for_each_feature
 from .._numerics.whitening import Whitening, whiten
 from . import lasso, newton
@@ -97,7 +97,9 @@ def with_whitening(rows: AbstractRows, task: Task) -> Prepared:
         bias = task.start[:, -1:] + (task.start[:, :-1] - weight) @ sums.means.T
         task = task._replace(start=xp.concatenate([weight, bias], 1))
     finite = xp.isfinite(sums.residual).all()
-    prepared = _prepared(rows, task, origin, total / copies, start, finite, preconditioner)
+    prepared = _prepared(
+        rows, task, origin, sums.counts.sum() / copies, start, finite, preconditioner
+    )
     return prepared._replace(unresolved=whitening.unresolved)
 
 
@@ -117,7 +119,7 @@ def without_whitening(rows: AbstractRows, task: Task) -> Prepared:
         diagonal = Diagonal.empty(len(task.start), scale, uniform, rows.sparse)
         return diagonal if task.l1 is None else lasso.Hessian.empty(rows, task.family, diagonal)
 
-    return _prepared(rows, task, origin, total, start, finite, preconditioner)
+    return _prepared(rows, task, origin, sums.counts.sum(), start, finite, preconditioner)
 
 
 def _prepared(
@@ -147,7 +149,7 @@ def _prepared(
     fixed = null * ~(present[:, None] & movable)
     # With nothing to fit, or a fault in the data, a NaN ends the search at once.
     classes = (start.shares > 0).sum() >= min(len(start.shares), 2)
-    loss = xp.where(classes & finite & (problem.l2 >= 0).all(), loss, xp.nan)
+    loss = xp.where(classes & finite & (problem.l2 >= 0).all() & (total_weight > 0), loss, xp.nan)
     null, first = problem.free(null) + fixed, problem.free(first) + fixed
     state = newton.begin(problem, null, loss, first, preconditioner(problem))
     return Prepared(rows, origin, problem, state, start.shares * total_weight, finite, False)
@@ -156,7 +158,10 @@ def _prepared(
 def _units(sums: Sums, use_bias: bool) -> tuple[Array, Array]:
     """An origin for the features, and their root mean square about it."""
     anchor, mean, spread = sums.anchor[0], sums.means[0], sums.spread()
-    origin = xp.where((xp.abs(mean) > _FAR * spread) & use_bias, anchor, 0)
+    # On this grid, a dummy that is mostly 1 becomes mostly 0.
+    grid = power_of_two(2 * spread)
+    near_mean = xp.where(grid > 0, xp.round(anchor / positive_or_one(grid)) * grid, anchor)
+    origin = xp.where((xp.abs(mean) > _FAR * spread) & use_bias, near_mean, 0)
     return origin, positive_or_one(xp.hypot(mean - origin, spread))
 
 
