@@ -19,6 +19,7 @@ from .._data.rows import STATIC, AbstractRows, Block
 from .._numerics.guarded import positive_or_one
 from .family import AbstractFamily, Point
 from .problem import Problem, predictor, weighted
+from .separation import logarithms, typical_sizes
 
 # The most parameters in one Hessian, and the most entries in the Hessians of all the outputs.
 _MOST_COUPLED, _MOST_ENTRIES = 512, 2**24
@@ -210,8 +211,7 @@ class Factored:
             matrix, root = frame.matrix, _inverse_root(xp.asarray(hessian + blocks, dtype), epsilon)
         curvature, least = positive_or_one(curvature), self.least
         if count > 1:
-            typical = xp.append(xp.exp(sums[3][0] / positive_or_one(sums[3][1])), 1)
-            least = _LOW * curvature[:, None] * typical**2
+            least = _LOW * curvature[:, None] * typical_sizes(sums[3]) ** 2
         return Factored(matrix, root, new, self.scale, curvature, size, least, layout)
 
 
@@ -249,7 +249,7 @@ def _coupled(blocks: Array, least: Array, present: Array, pooled: Array) -> Arra
 def _measure(
     layout: Layout, block: Block, family: AbstractFamily, matrix: Array, sketch: Array, scale: Array
 ) -> tuple:
-    """A block's Hessian in the frame, its curvature, that times each square, and `_logarithms`."""
+    """A block's Hessian in the frame, its curvature, that times each square, and `logarithms`."""
     x, hessians = block.x, block.y.derivatives.curvature
     every = weighted(xp.abs(family.diagonal(hessians)), block.weight)
     each = every[: len(every) - family.extras]
@@ -260,7 +260,8 @@ def _measure(
         index, mass = _draw(curvature, leverage, layout.share)
         drawn, index = xp.take(x, index, 0, mode="clip"), index[0]
     squares = mass[:, None] @ xp.square(drawn * xp.asarray(1 / scale, x.dtype))
-    others = every.sum(1), squares.sum((0, 1)), _logarithms(block) if len(each) > 1 else None
+    first = x[:_TYPICAL_ROWS], block.weight[:_TYPICAL_ROWS]
+    others = every.sum(1), squares.sum((0, 1)), logarithms(*first) if len(each) > 1 else None
     matrix = xp.asarray(matrix, x.dtype)
     z = drawn @ matrix[:, :-1].T + matrix[:, -1]
     if layout.kind != "coupled":
@@ -279,12 +280,6 @@ def _measure(
     same = xp.eye(count, dtype=bool)[:, None, :, None]
     whole = xp.where(same, within, -across.reshape(count, terms, count, terms))
     return whole.reshape(1, *across.shape), *others
-
-
-def _logarithms(block: Block) -> Float[Array, "2 features"]:
-    """Of the first rows' entries that aren't 0, the sum of their logarithms, and their number."""
-    sizes = xp.abs(block.x[:_TYPICAL_ROWS]) * (block.weight[:_TYPICAL_ROWS, None] > 0)
-    return xp.stack([xp.log(positive_or_one(sizes)), xp.sign(sizes)]).sum(1)
 
 
 def _draw(

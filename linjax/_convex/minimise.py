@@ -8,8 +8,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._backend import Boxed, epsilon, known, stop_gradient, xp
 from .._data.rows import AbstractRows
+from .._numerics.guarded import positive_or_one
 from . import implicit, newton, working_set
-from .factored import pass_cost
+from .factored import Factored, pass_cost
 from .family import Point
 from .preparation import Prepared, Task, centred, with_origin, with_whitening, without_whitening
 
@@ -92,8 +93,9 @@ def _search(rows: AbstractRows, task: Task, factored: bool) -> tuple[Prepared, n
     else:
         prepared, end = _descend(prepare(rows, task), task)
     if (double := rows.in_double()) is not rows:
-        noisy = end.converged and not end.separating.any() and end.noise > epsilon() * abs(end.loss)
-        if noisy or _is_stalled(end, task):
+        separable = end.separating.any()
+        noisy = end.noise > epsilon() * abs((prepared.state if separable else end).loss)
+        if _is_stalled(end, task) or (end.converged and (noisy or (end.far and not separable))):
             return _resume(prepare, double, task, prepared, end)
     return prepared, end
 
@@ -131,5 +133,10 @@ def _unresolved(prepared: Prepared, end: newton.State) -> Bool[Array, " features
     """The features that matter in the rounding error of the model's scores, if it is too large."""
     errors = epsilon() * end.point[:, :-1] * xp.hypot(end.preconditioner.size, prepared.origin)
     cost = (end.preconditioner.curvature * prepared.problem.present) @ xp.square(errors)
+    if isinstance(end.preconditioner, Factored) and len(end.point) > 1:
+        least = end.preconditioner.least
+        # Rounding may have ended the descent while an outlier's noise still hid a large gradient.
+        left = (xp.square(end.gradient) * (least > 0) / positive_or_one(least))[:, :-1].sum(0)
+        cost += left / 4 * (end.far & ~end.separating.any())
     large = end.converged & (cost.sum() > _UNRESOLVED * xp.abs(prepared.state.loss))
     return large & (cost > cost.max() / 100)

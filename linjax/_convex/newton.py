@@ -24,8 +24,8 @@ Preconditioner = Diagonal | Factored | lasso.Hessian
 _SUFFICIENT = 1e-4
 # A difference of two losses that is under this share of them is mostly rounding error.
 _INDISTINCT = 1e-4
-# A line search gives up at this length.
-_SHORTEST = 1e-20
+# A descent gives up when it has refused so many steps.
+_MOST_REFUSED = 100
 # What is left of a step that leaps, and of a start that is worse than none.
 _RETREAT = 0.3
 # A step leaps if it takes an unsaturated score past saturation plus this multiple of what it was.
@@ -66,6 +66,7 @@ class State(NamedTuple):
         spent: The passes that a better preconditioner would have saved, since this one was measured.
         noise: The decrement that rounding errors alone would give.
         decrement: Twice what the quadratic model expects `step` to gain.
+        far: Whether `step` was found to move some row too far for that model.
         separating: The terms that can grow without end.
     """
 
@@ -76,9 +77,11 @@ class State(NamedTuple):
     length: Scalar
     preconditioner: Preconditioner
     steps: Int[Array, ""]
+    refused: Int[Array, ""]
     spent: Scalar
     noise: Scalar
     decrement: Scalar
+    far: Flag
     separating: Bool[Array, " terms"]
     converged: Flag
     more: Flag
@@ -97,9 +100,11 @@ def begin(
         length=zero + 1,
         preconditioner=preconditioner,
         steps=xp.int32(-1),
+        refused=xp.int32(0),
         spent=xp.where((problem.l2[:-1] > 0).all() & preconditioner.usable, zero, xp.inf),
         noise=zero,
         decrement=zero + xp.inf,
+        far=false,
         separating=xp.zeros(null.shape[1], bool),
         converged=false,
         more=xp.isfinite(loss),
@@ -117,8 +122,8 @@ def descend(rows: AbstractRows, problem: Problem, limits: Limits, state: State) 
         loss, gradient = problem.averaged(*sums, point)
         gradient = problem.free(gradient)
         accepted, shorter = _judge(problem, state, step, loss, gradient, leaps > 0)
-        more = (shorter > _SHORTEST) | (state.steps < 0) & (state.length > 0)
-        refused = state._replace(length=shorter, more=more)
+        more = (state.refused < _MOST_REFUSED) & (state.length > 0)
+        refused = state._replace(length=shorter, refused=state.refused + 1, more=more)
         if known(~accepted):
             return refused
         moved = state._replace(point=point, loss=loss, gradient=gradient, steps=state.steps + 1)
@@ -199,7 +204,8 @@ def _propose(
         error = xp.where(fresh, rounding.max(), 0)
         moves = functools.partial(separation.moves, problem, expanded, step, error)
         far, escaping = when(wanted & (small | suspect), moves, (far, escaping))
-        terms = functools.partial(separation.separating_terms, problem, expanded, step)
+        flat = decrement <= limits.negligible * limits.baseline / 10
+        terms = functools.partial(separation.separating_terms, problem, expanded, step, flat)
         separating = when(escaping & ~separating.any(), terms, separating)
     # A far move is rounding error if no row is escaping and the decrement has stopped falling.
     optimal = small & (~far | ~escaping & (decrement > state.decrement / 4))
@@ -212,6 +218,7 @@ def _propose(
         length=xp.ones_like(state.length),
         spent=xp.where(stale, xp.inf, state.spent + xp.maximum(products - _FEW_PRODUCTS, 0)),
         decrement=decrement,
+        far=far,
         separating=separating,
         converged=going & (optimal | exhausted),
         more=going & ~(optimal | exhausted) & (solved | (limits.patience is None)),

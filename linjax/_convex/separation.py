@@ -8,7 +8,7 @@ outweigh it. The loss has no minimum if the step can be followed for ever and ha
 from jaxtyping import Array, Bool, Float
 
 from .._backend import xp
-from .._data.design import combine, entrywise
+from .._data.design import Design, combine, entrywise
 from .._data.rows import AbstractRows, Block
 from .._numerics.guarded import positive_or_one
 from .family import AbstractFamily, Point, Scores
@@ -20,6 +20,8 @@ _SHORT_MOVE = 0.01
 _LONG_MOVE, _LOST_SLOPE = 0.05, 0.25
 # Next to a move of about 1, less than this is taken for the error of the step.
 _NO_MOVE = 2e-4
+# A term that moves its typical score by this much is far from settled.
+_STRIDE = 0.5
 # After a move this long, a row's slope has the sign that it keeps for ever.
 _FOREVER = 60.0
 
@@ -51,20 +53,31 @@ def _moves(block: Block, family: AbstractFamily, change: Scores) -> tuple[Scores
 
 
 def separating_terms(
-    problem: Problem, expanded: AbstractRows, step: Point
+    problem: Problem, expanded: AbstractRows, step: Point, flat: Bool[Array, ""]
 ) -> Bool[Array, " terms"]:
-    """The terms along which `step` shows that the loss falls for ever; or none."""
-    total, count = expanded.sum(_entries)
-    typical = xp.append(total / positive_or_one(count), 1)
-    direction = xp.where((xp.abs(step) * typical > _NO_MOVE) & ~problem.penalised, step, 0)
+    """The terms along which `step` shows that the loss falls for ever; or none.
+
+    Among rows that escape at several speeds, a step may harm some that are far ahead. Once the loss
+    is `flat` to rounding error, it is enough that some term still takes whole strides.
+    """
+    typical = typical_sizes(expanded.sum(lambda block: logarithms(block.x, block.weight)))
+    strides = xp.abs(step) * typical * ~problem.penalised
+    direction = xp.where(strides > _NO_MOVE, step, 0)
     harmed, balance = expanded.sum(_count_harm, problem.family, direction)
-    return (direction != 0).any(0) & (harmed == 0) & (balance > 0)
+    endless = ((harmed == 0) | flat & (strides.max() > _STRIDE)) & (balance > 0)
+    return endless & (strides > _SHORT_MOVE * strides.max()).any(0)
 
 
-def _entries(block: Block) -> tuple[Float[Array, " features"], Float[Array, " features"]]:
-    """Each column's sum of sizes, and its number of entries that are not 0."""
-    sizes, live = entrywise(xp.abs, block.x), (block.weight > 0)[None]
-    return combine(live, sizes)[0], combine(live, entrywise(xp.sign, sizes))[0]
+def logarithms(x: Design, weight: Float[Array, " rows"]) -> Float[Array, "2 features"]:
+    """Of each column's entries that aren't 0, the sum of their logarithms, and their number."""
+    sizes, live = entrywise(xp.abs, x), (weight > 0)[None]
+    parts = entrywise(lambda size: xp.log(size + (size == 0)), sizes), entrywise(xp.sign, sizes)
+    return xp.concatenate([combine(live, part) for part in parts])
+
+
+def typical_sizes(sums: Float[Array, "2 features"]) -> Float[Array, " terms"]:
+    """From `logarithms`, each term's geometric mean, which an outlier hardly moves."""
+    return xp.append(xp.exp(sums[0] / positive_or_one(sums[1])), 1)
 
 
 def _count_harm(block: Block, family: AbstractFamily, direction: Point) -> tuple[Array, Array]:
