@@ -18,8 +18,12 @@ def jit(model, X, y, **keywords):
 
 def batches(model, X, y, sample_weight=None, **keywords):
     arrays = (X, y) if sample_weight is None else (X, y, sample_weight)
-    return lj.solve(model, list(zip(*(np.array_split(a, 3) for a in arrays), strict=True)), **keywords)
+    return lj.solve(
+        model, list(zip(*(np.array_split(a, 3) for a in arrays), strict=True)), **keywords
+    )
 
 
 both_back_ends = pytest.mark.parametrize("solve", [eager, jit], ids=["host", "jit"])
-every_route = pytest.mark.parametrize("solve", [eager, jit, batches], ids=["host", "jit", "batches"])
+every_route = pytest.mark.parametrize(
+    "solve", [eager, jit, batches], ids=["host", "jit", "batches"]
+)

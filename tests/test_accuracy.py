@@ -6,7 +6,6 @@ import numpy as np
 import oracles
 import pytest
 from data import blobs, mixing, reference, reference_path
-
 from routes import both_back_ends
 
 import linjax as lj

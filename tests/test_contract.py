@@ -17,7 +17,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import linjax as lj
 
-
 STEPS = 1500
 ADAM = optax.adam(optax.cosine_decay_schedule(0.05, STEPS), b2=0.99)
 ONES = np.ones(ROWS, np.float32)

@@ -245,4 +245,7 @@ def test_solve_refuses_a_subclass_with_its_own_loss():
 def test_every_score_of_a_row_with_nan_is_nan(rows, call):
     model, x = lj.LogisticRegression(4, 2), np.zeros((rows, 4), np.float32)
     x[-1, 1] = np.nan
-    assert np.flatnonzero(np.isnan(call(lambda x: model(x))(x))).tolist() == [2 * rows - 2, 2 * rows - 1]
+    assert np.flatnonzero(np.isnan(call(lambda x: model(x))(x))).tolist() == [
+        2 * rows - 2,
+        2 * rows - 1,
+    ]

@@ -48,7 +48,9 @@ def test_discriminants_of_few_rows_label_as_the_shortest_weights_do(kind, solve)
 
 
 @every_route
-@pytest.mark.parametrize("units", [(1, 1, 1), (2**9, 2**-3, 1), (2**-8, 2**-8, 2**12), (1, 2**10, 2**-9)])
+@pytest.mark.parametrize(
+    "units", [(1, 1, 1), (2**9, 2**-3, 1), (2**-8, 2**-8, 2**12), (1, 2**10, 2**-9)]
+)
 def test_a_total_column_gets_its_share_of_the_weight(solve, units):
     rng = np.random.default_rng(0)
     z = np.round(8 * rng.standard_normal((ROWS, 3)))
@@ -102,7 +104,8 @@ def test_sentinels_in_several_columns_name_them(solve, dtype):
 
 
 @pytest.mark.parametrize(
-    ("kind", "solve"), [(LEAST_SQUARES, jit), (LEAST_SQUARES, eager), (lj.GaussianNaiveBayes, eager)]
+    ("kind", "solve"),
+    [(LEAST_SQUARES, jit), (LEAST_SQUARES, eager), (lj.GaussianNaiveBayes, eager)],
 )
 def test_ten_minutes_of_float32_times_are_not_a_constant(kind, solve):
     X, y = timestamps()
@@ -119,4 +122,6 @@ def test_a_total_that_was_rounded_is_dependent_in_either_precision(solve, offset
     X = np.c_[parts, parts.sum(1)]
     for rows in (X, np.float64(X)):
         scores = solve(LEAST_SQUARES(WIDTH, 2), rows, y).model(rows)[:, 1:]
-        assert_allclose(scores, oracles.least_squares_scores(parts, y, 2), atol=5e-6 + 1e-6 * offset)
+        assert_allclose(
+            scores, oracles.least_squares_scores(parts, y, 2), atol=5e-6 + 1e-6 * offset
+        )

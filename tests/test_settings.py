@@ -71,7 +71,9 @@ def test_a_fit_in_a_thread_that_outlives_the_main_one():
 
 def test_blas_is_left_as_it_was_and_another_thread_can_limit_it():
     def threads():
-        return {p["num_threads"] for p in threadpoolctl.threadpool_info() if p["user_api"] == "blas"}
+        return {
+            p["num_threads"] for p in threadpoolctl.threadpool_info() if p["user_api"] == "blas"
+        }
 
     def limit():
         with threadpoolctl.threadpool_limits(2):

@@ -2,12 +2,11 @@
 
 import jax
 import numpy as np
-
 import pytest
 from data import blobs
 from numpy.testing import assert_allclose
-from scipy.special import softmax
 from routes import batches, eager, jit
+from scipy.special import softmax
 
 import linjax as lj
 
@@ -34,7 +33,9 @@ def test_probabilities_are_those_of_the_whole_covariance(solve):
     assert_allclose(model.predict_proba(NEW), softmax(scores, 1), atol=5e-6)
 
 
-@pytest.mark.parametrize("keywords", [{"l2": 0.5}, {"shrinkage": 0.4}, {"l2": 0.1, "shrinkage": 1.0}, {}])
+@pytest.mark.parametrize(
+    "keywords", [{"l2": 0.5}, {"shrinkage": 0.4}, {"l2": 0.1, "shrinkage": 1.0}, {}]
+)
 def test_the_covariance_and_the_loss_are_those_of_batches(keywords):
     solution, whole = lj.solve(MODEL, X, Y, **keywords), batches(MODEL, X, Y, **keywords)
     assert_allclose(solution.model.covariance, covariance(**keywords), atol=2e-5)
@@ -66,7 +67,9 @@ def test_the_derivative_follows_the_span(x64):
         solution = lj.solve(MODEL, X + t * change, Y, l2=2 + t)
         return solution.model.predict_log_proba(NEW)[0, 0] + solution.loss
 
-    assert_allclose(jax.jit(jax.grad(chance))(0.0), (chance(1e-6) - chance(-1e-6)) / 2e-6, rtol=1e-5)
+    assert_allclose(
+        jax.jit(jax.grad(chance))(0.0), (chance(1e-6) - chance(-1e-6)) / 2e-6, rtol=1e-5
+    )
 
 
 def test_fifty_thousand_features_need_no_covariance_until_it_is_asked_for():

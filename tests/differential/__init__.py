@@ -1,0 +1,1 @@
+"""Random hard problems, fitted by linjax and by independent float64 solvers."""
