@@ -25,6 +25,7 @@ from ._models.lda import LinearDiscriminantAnalysis
 from ._models.least_squares import LeastSquaresClassifier
 from ._models.logistic import LogisticRegression
 from ._models.multiclass import OneVsOne, OneVsRest
+from ._models.multilabel import Multilabel
 from ._models.multinomial_bayes import MultinomialNaiveBayes
 from ._models.multiple_correspondence import QuantificationIII
 from ._models.naive_bayes import BernoulliNaiveBayes, GaussianNaiveBayes
@@ -51,6 +52,7 @@ __all__ = [
     "LinearDiscriminantAnalysis",
     "LogisticRegression",
     "Moments",
+    "Multilabel",
     "MultinomialNaiveBayes",
     "NonlinearDiscriminant",
     "OneHot",

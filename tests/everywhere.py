@@ -73,6 +73,12 @@ CASES = {
         "__call__",
     ),
     "ordinal": Case(lambda: lj.OrdinalRegression(4, 3), {"l2": 0.01}, ITERATIVE),
+    "multilabel": Case(
+        lambda: lj.Multilabel(lj.LogisticRegression(4, 2), 2),
+        {"l2": 0.01},
+        ITERATIVE,
+        y=np.stack([Y > 0, Y < 2], 1),
+    ),
     "one-vs-rest": Case(lambda: lj.OneVsRest(lj.GaussianNaiveBayes(4, 2), 3), {}),
     "one-vs-one": Case(lambda: lj.OneVsOne(lj.GaussianNaiveBayes(4, 2), 3), {}),
     "basis": Case(_polynomial, {}, method="__call__"),

@@ -24,6 +24,7 @@ _X, _Y = THREE = _overlapping(3)
 BITS = ((_X > 0.4).astype(np.float32), _Y)
 CODES = (np.minimum(np.digitize(_X, [0, 1]), np.array(LEVELS) - 1).astype(np.float32), _Y)
 COUNTS = (_X, np.random.default_rng(2).poisson(np.exp(_X[:, 0] / 2)))
+LABELS = (_X, np.stack([_Y > 0, _Y < 2], 1).astype(np.float32))
 TABLE = (np.round(4 * np.exp(_X * [0.8, 0.5, 0.2, 0.1])).astype(np.float32), None)
 
 
@@ -71,6 +72,7 @@ CASES = {
     "squared_hinge": _case(lj.LinearClassifier, 4, 3, row_loss=lj.losses.squared_hinge, fit=L2),
     "own_loss": _case(lj.LinearClassifier, 4, 3, row_loss=_CROSS_ENTROPY, fit=L2),
     "ordinal": _case(lj.OrdinalRegression, 4, 3, fit=L2),
+    "multilabel": _case(lj.Multilabel, _BINARY, 2, data=LABELS, fit=L2),
     "one_vs_rest": _case(lj.OneVsRest, _BINARY, 3, fit=L2),
     "one_vs_one": _case(lj.OneVsOne, lj.LeastSquaresClassifier(4, 2), 3, fit=L2),
     "expansion": _case(

@@ -124,7 +124,7 @@ def test_integer_weights_equal_repeated_rows(case, fit):
 def test_weight_zero_deletes_a_row_whatever_it_holds(case, fit):
     (X, y), gone = case.data, [0, 7, ROWS - 1]
     X = spoilt(X, gone, [[np.nan], [np.inf], [-1e30]])
-    y = y if y is None else spoilt(y, gone, [-1, np.nan, 99])
+    y = y if y is None else spoilt(y.T, (..., gone), [-1, np.nan, 99]).T
     kept = np.delete(np.arange(ROWS), gone)
     without = fit(case, *rows_of(case, kept), ONES[kept])
     assert_same_fit(case, fit(case, X, y, spoilt(ONES, gone, 0)), without, fit)
@@ -136,7 +136,7 @@ def test_weight_zero_deletes_a_row_whatever_it_holds(case, fit):
 @each()
 def test_frames_lists_and_label_columns_give_the_same_fit(case):
     X, y = case.data
-    labels = y if y is None else y.astype(float)[:, None].tolist()
+    labels = y if y is None else y.astype(float).reshape(ROWS, -1).tolist()
     assert_same_fit(case, solved(case, pd.DataFrame(X), labels), solved(case, X, y))
 
 
@@ -178,7 +178,7 @@ def test_a_bad_value_is_named_with_its_place(case, fit):
     with pytest.raises(ValueError, match=r"sample_weight\[8\]"):
         fit(case, X, y, spoilt(ONES, 8, -1))
     if y is not None:
-        with pytest.raises(ValueError, match=r"y\[3\]"):
+        with pytest.raises(ValueError, match=r"y\[3\b"):
             fit(case, X, spoilt(y, 3, -1))
 
 
@@ -278,7 +278,7 @@ def test_predict_raises_on_nan_scores_or_gives_minus_one_when_traced(case):
     assert_array_equal(np.flatnonzero(np.asarray(jax.jit(lambda X: model.predict(X))(X)) < 0), [5])
 
 
-@each(lambda case: hasattr(case.model, "predict_proba"))
+@each(lambda case: classifies(case) and hasattr(case.model, "predict_proba"))
 def test_probabilities_sum_to_one_and_agree_with_their_logarithms(case):
     model, X = solved(case, *case.data).model, case.data[0]
     probabilities = np.asarray(model.predict_proba(X))

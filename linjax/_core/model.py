@@ -171,10 +171,7 @@ class AbstractClassifier(AbstractModel):
 
         On NaN scores it raises when called eagerly, and gives -1 when traced.
         """
-        labels = per_row(_predict, self, X)
-        if not isinstance(labels, Tracer) and labels.size and readable(labels).min() < 0:
-            _refuse_nan_scores(aligned(X, self.feature_names), readable(labels))
-        return labels
+        return checked_labels(self, X, per_row(_predict, self, X))
 
 
 def last_argmax(scores: Float[Array, "rows classes"]) -> Int[Array, " rows"]:
@@ -192,10 +189,13 @@ def _predict(model: AbstractClassifier, x: Array) -> Array:
     return last_argmax(model._contrasts(x))
 
 
-def _refuse_nan_scores(X: Any, labels: Any) -> None:
-    row = int(labels.ravel().argmin())
-    x = as_design(X)
-    values = row_of(x if labels.ndim == 1 else x.reshape(labels.size, -1), row)
+def checked_labels(model: AbstractModel, X: Any, labels: Array, axes: tuple = ()) -> Array:
+    """The labels predicted for `X`; an error if one is known to be -1. `axes` are within a row."""
+    if isinstance(labels, Tracer) or not labels.size or readable(labels).min() >= 0:
+        return labels
+    least, x = readable(labels).min(axes), as_design(aligned(X, model.feature_names))
+    row = int(least.ravel().argmin())
+    values = row_of(x if least.ndim == 1 else x.reshape(least.size, -1), row)
     bad = np.flatnonzero(~np.isfinite(values.astype(np.float64)))
     cause = "the model's parameters are not finite, or the scores overflow"
     if len(bad):

@@ -66,7 +66,8 @@ class Status(eqx.Enumeration):
     )
     bad_labels = (
         "A label is out of range, or a sample weight or offset is negative or not finite. Mend it, "
-        "or give its row sample_weight 0."
+        "or give its row sample_weight 0. A matrix of 0 and 1 with several ones in a row needs "
+        "Multilabel."
     )
     bad_keyword = "A keyword is out of range: penalties are finite and >= 0, shares are in [0, 1]."
     too_few_classes = (

@@ -1,13 +1,12 @@
 """Data that arrives a batch at a time, and is read again for each pass."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from .._backend import on_jax
 from .design import is_sparse
-from .resolution import Resolution
 from .rows import Block
 
 _REITERABLE = "Pass a list, a loader, or an object whose __iter__ starts afresh"
@@ -27,18 +26,17 @@ def is_batches(X: Any, y: Any) -> bool:
 class Batches:
     """A user's batches as blocks, each checked by `read` as it comes.
 
-    A look at the first batch costs no pass: the next pass goes on from it.
+    A look at the first batch costs no pass: the next pass goes on from it. In the first pass each
+    of the `watchers` is given every block by `add`, and may then refuse the data in `require`.
     """
 
-    def __init__(
-        self, source: Any, read: Callable[..., Block], resolution: Resolution | None
-    ) -> None:
+    def __init__(self, source: Any, read: Callable[..., Block], watchers: Sequence[Any]) -> None:
         if isinstance(source, Iterator):
             raise TypeError(
                 "The batches are a one-shot iterator, but a fit may need a second pass. "
                 f"{_REITERABLE}; or in one pass, add up Moments.of(X, y, ...) of each batch."
             )
-        self.source, self.read, self.resolution = source, read, resolution
+        self.source, self.read, self.watchers = source, read, watchers
         self.size: int | None = None
         """The number of rows, once a pass has been completed."""
         self._begun: tuple[Block, Iterator[Block]] | None = None
@@ -52,7 +50,7 @@ class Batches:
         yield from rest
 
     def _one_pass(self) -> Iterator[Block]:
-        size, form, resolution = 0, None, self.resolution if self.size is None else None
+        size, form, watchers = 0, None, self.watchers if self.size is None else ()
         for number, batch in enumerate(_as_user(self.source)):
             try:
                 block = self._block(batch)
@@ -61,8 +59,8 @@ class Batches:
                 raise kind(f"Batch {number}: {error}") from None
             if len(block.x) and _form(block) != (form := form or _form(block)):
                 raise ValueError(f"Batch {number} has {_form(block)}, but the first has {form}.")
-            if resolution is not None:
-                resolution.add(block)
+            for watcher in watchers:
+                watcher.add(block)
             size += len(block.x)
             yield block
         if self.size not in (None, size):
@@ -72,8 +70,8 @@ class Batches:
             )
         if not size:
             raise ValueError(f"The batches have no rows, or were used up. {_REITERABLE}.")
-        if resolution is not None:
-            resolution.require()
+        for watcher in watchers:
+            watcher.require()
         self.size = size
 
     def _block(self, batch: Any) -> Block:

@@ -16,11 +16,12 @@ from .batches import Batches, is_batches
 from .design import is_sparse
 from .faults import refuse_labels
 from .host import HostRows, block_dtype
+from .multilabel import ADVICE, SeveralLabels, with_one_label
 from .names import Names, aligned, column_names, names_to_read
 from .padding import extended
 from .resolution import Resolution
 from .rows import AbstractRows, Block
-from .schema import Classes, Schema
+from .schema import Classes, LabelMatrix, Schema
 from .sharded import traced_rows
 from .sparse import AbstractSparse, HostSparse, TracedSparse
 
@@ -148,12 +149,18 @@ def _labels(schema: Schema, y: Any, size: int) -> Any:
             y = as_array("y", y)
         except TypeError:
             refuse_labels(np.asarray(y), labels)
-        if labels.soft is not None and y.ndim == 2 and y.shape[1] > 1:
-            meaning = f"({size},) labels or ({size}, {labels.count}) soft labels"
+        if y.ndim == 2 and y.shape[1] > 1:
+            if labels.soft is None:
+                hint = f". This model takes no soft labels: use y.argmax(1). {ADVICE}"
+                return _for_each_row("y", y, size, hint)
+            meaning = f"({size},) labels or ({size}, {labels.count}) soft labels. {ADVICE}"
             require_shape("y", y, (size, labels.count), meaning)
             return y
-        if y.shape == (size, labels.count):
-            return _for_each_row("y", y, size, ". This model takes no soft labels: use y.argmax(1)")
+    if isinstance(labels, LabelMatrix):
+        y, shape = as_array("y", y), (size, labels.count)
+        y = y[:, None] if y.ndim == labels.count == 1 else y
+        require_shape("y", y, shape, f"{shape}: 0 or 1 for each row and label")
+        return y
     return _for_each_row("y", y, size)
 
 
@@ -277,12 +284,14 @@ def read_rows(
     aligned with the model's `names`, or else with the first batch.
     """
     resolution = Resolution(schema) if fitting else None
+    # A minibatch of successes and failures could look like several labels, so `loss` allows it.
+    one_label = isinstance(schema.labels, Classes) and (fitting or schema.labels.count > 2)
     if not is_batches(X, y):
         names = names_to_read(X, names, fitting)
         block = read(schema, aligned(X, names), y, weight, offset)
         if not len(block.x):
             raise ValueError("X has no rows.")
-        rows = rows_of(block, sparse=schema.sparse)
+        rows = rows_of(with_one_label(block) if one_label else block, sparse=schema.sparse)
         if resolution is not None:
             resolution.add(rows.data if isinstance(rows, HostRows) else block)
             resolution.require()
@@ -293,7 +302,7 @@ def read_rows(
         names, fitting = names_to_read(x, names, fitting), False
         return _to_host(read(schema, aligned(x, names), *others))
 
-    batches = Batches(X, read_batch, resolution)
+    batches = Batches(X, read_batch, [resolution] * fitting + [SeveralLabels()] * one_label)
     if weight is not None or offset is not None:
         raise TypeError("With batches, put weights and offsets in each: (X, y, weight, offset).")
     if not is_eager():

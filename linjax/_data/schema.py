@@ -114,6 +114,20 @@ class Classes(AbstractDomain):
         )
 
 
+@dataclasses.dataclass(frozen=True)
+class LabelMatrix(AbstractDomain):
+    """A column of 0 and 1 for each of `count` independent labels."""
+
+    count: int
+
+    def contains(self, values: Any) -> Any:
+        return (values == 0) | (values == 1)
+
+    @property
+    def rule(self) -> str:
+        return "0 or 1"
+
+
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Schema:

@@ -8,7 +8,7 @@ from .._backend import xp
 from .._core.model import class_scores, last_argmax
 from .._data.design import project
 from .._data.rows import AbstractRows, Block
-from .._data.schema import UNIT_INTERVAL, Classes
+from .._data.schema import UNIT_INTERVAL, Classes, LabelMatrix
 from .._data.stacks import length, mapped, runs
 from .._models.ensemble import has_weight_leaves
 
@@ -31,6 +31,8 @@ def _right(block: Block, predictors: Any, labels: Any) -> Float[Array, "models r
         scores = _contrasts(block, predictors)
         predicted = last_argmax(scores.reshape(len(scores), -1).T).reshape(scores.shape[1:])
         return predicted == (y if y.ndim == 1 else y.argmax(1)).astype(predicted.dtype)
+    if isinstance(labels, LabelMatrix):  # The share of a row's labels.
+        return mapped(lambda model: ((model._scores(x) >= 0) == y).mean(1), predictors)
     if labels == UNIT_INTERVAL:
         return xp.where(mapped(lambda model: model._mean(x, offset), predictors) >= 0.5, y, 1 - y)
     return xp.full((length(predictors), len(y)), xp.nan)

@@ -165,20 +165,14 @@ class AbstractEnsemble(AbstractClassifier):
 
     def _with_members(self, members: Any, counts: Float[Array, " classes"]) -> Self:
         """The fitted scheme. A member that lacks a side stays as it was, if it has that shape."""
-        active, new, old = self._with_both_sides(counts != 0), Boxed(members), Boxed(self.members)
-        if not known(active.all()) and _shapes(new) == _shapes(old):
-            members = jax.tree.map(lambda a, b: xp.where(active, a.T, b.T).T, new, old).value
+        members = where_active(self._with_both_sides(counts != 0), members, self.members)
         return replace(self, members=members, absent=(counts == 0).astype(counts.dtype))
 
     # The loss and the exact solution
 
     def _resolve(self, rows: AbstractRows, keywords: dict[str, Any]) -> dict[str, Any]:
         """Add `own`: the keywords that each member settles for itself, stacked."""
-
-        def own(member: Any, rows: AbstractRows) -> dict[str, Any]:
-            resolved = member._resolve(rows, keywords)
-            return {k: v for k, v in resolved.items() if k not in keywords or v is not keywords[k]}
-
+        own = functools.partial(own_keywords, keywords)
         counts = linear.class_weights(rows, self.num_classes)
         return keywords | {"own": self._each(rows, self._in_loss(counts), own)}
 
@@ -271,6 +265,20 @@ class _Predictor(NamedTuple):
 
     def undecided(self, x: Design) -> Bool[Array, " rows"]:
         return self._by(lambda f: self.scheme._undecided(f) | xp.isnan(f).any(0), x)
+
+
+def own_keywords(keywords: dict[str, Any], member: Any, rows: AbstractRows) -> dict[str, Any]:
+    """The keywords that a member settles for itself from its rows."""
+    resolved = member._resolve(rows, keywords)
+    return {k: v for k, v in resolved.items() if k not in keywords or v is not keywords[k]}
+
+
+def where_active(active: Bool[Array, " members"], fitted: Any, before: Any) -> Any:
+    """The `fitted` members, with those that are not `active` as `before`, if the shapes allow."""
+    new, old = Boxed(fitted), Boxed(before)
+    if known(active.all()) or _shapes(new) != _shapes(old):
+        return fitted
+    return jax.tree.map(lambda a, b: xp.where(active, a.T, b.T).T, new, old).value
 
 
 def has_weight_leaves(model: Any) -> bool:

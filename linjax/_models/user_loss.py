@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._backend import Boxed, compiled_by_rows, epsilon, float_dtype, is_host, stop_gradient, xp
+from .._backend import Boxed, compiled_by_rows, epsilon, float_dtype, is_host, xp
 from .._convex.family import AbstractFamily, Derivatives, Scores, Start
 from .._core.keywords import ANY_NAME, OWN
 from .._data.host import block_length
@@ -138,7 +138,7 @@ class UserLoss(AbstractFamily):
         probe = xp.asarray(_random(len(scores)), scores.dtype)
         probe = xp.take(probe, xp.arange(scores.shape[1]) % _PROBES, 1)
         loss, slope, product = self._expand(scores, block.y, block.weight, probe)
-        diagonal = stop_gradient(product) / probe
+        diagonal = product / probe
         return Derivatives(loss, slope, _Curvature(diagonal, scores, block.y, block.weight))
 
     def __call__(self, scores: Scores, block: Block) -> Float[Array, " rows"]:
@@ -158,7 +158,7 @@ class UserLoss(AbstractFamily):
         return jnp.where(live | jnp.isfinite(loss), loss, 0)
 
     def times(self, curvature: _Curvature, change: Scores) -> Scores:
-        if self._outputs == 1 and is_host():
+        if self._outputs == 1:
             return curvature.diagonal * change
         return self._expand(*curvature[1:], change)[2]
 
@@ -217,8 +217,8 @@ def _require_shape(family: UserLoss, y: Array) -> None:
     if getattr(loss, "shape", None) != (count,) or not jnp.issubdtype(loss.dtype, jnp.floating):
         raise ValueError(
             f"{given} must give a float for each row, of shape ({count},), but it gave "
-            f"{jax.tree.map(lambda a: f'{a.dtype} of shape {a.shape}', loss)}. Sum over the classes, "
-            "but take no mean over the rows."
+            f"{jax.tree.map(lambda a: f'{a.dtype} of shape {a.shape}', loss)}. Sum over the "
+            "classes, but take no mean over the rows."
         )
 
 
