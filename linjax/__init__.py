@@ -13,6 +13,7 @@ from ._extras import publish as _publish
 from ._fitting.cross_validation import CrossValidation, cross_validate
 from ._fitting.descent import TrainState
 from ._fitting.moments import Moments
+from ._fitting.path import path
 from ._fitting.solve import solve
 from ._fitting.train import train
 from ._models.bases import RBF, OneHot, Polynomial, RandomFourier
@@ -80,6 +81,7 @@ __all__ = [
     "losses",
     "mean_difference",
     "save",
+    "path",
     "solve",
     "summary",
     "train",

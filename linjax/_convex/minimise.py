@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxtyping import Array, Bool, Float, Int
 
@@ -45,16 +45,17 @@ class Minimum(NamedTuple):
     counts: Float[Array, " classes"]
 
 
-def minimise(rows: AbstractRows, task: Task) -> Minimum:
+def minimise(rows: AbstractRows, task: Task, searcher: Callable[..., Any] | None = None) -> Minimum:
     """Minimise `mean family(weight @ x + bias + offset) + l2/2 weight^2 + l1 |weight|`.
 
     The minimum's point is differentiable in the rows, the penalties and the family's leaves.
+    A `searcher` takes the place of `search`.
     """
     l2, l1 = task.penalties()
     most = _MOST_FACTORED_SPARSE if rows.sparse or rows.is_wide else _MOST_FACTORED
     factored = l1 is None and rows.width <= most
     rows = rows.densified() if factored else rows
-    prepared, end = _search(*stop_gradient((rows, task)), factored)
+    prepared, end = (searcher or search)(*stop_gradient((rows, task)), factored)
     origin, problem = prepared.origin, prepared.problem
 
     problem = dataclasses.replace(problem, family=task.family, l2=l2, l1=l1)
@@ -77,7 +78,7 @@ def minimise(rows: AbstractRows, task: Task) -> Minimum:
     )
 
 
-def _search(rows: AbstractRows, task: Task, factored: bool) -> tuple[Prepared, newton.State]:
+def search(rows: AbstractRows, task: Task, factored: bool) -> tuple[Prepared, newton.State]:
     """Descend with `factored` Hessians or with the diagonal, as cheaply as the problem allows.
 
     If whitening is dear and a ridge can vouch for the result, it waits until the diagonal is slow.
@@ -120,9 +121,14 @@ def _is_stalled(end: newton.State, task: Task) -> Bool[Array, ""]:
 def _descend(
     prepared: Prepared, task: Task, patience: int | None = None
 ) -> tuple[Prepared, newton.State]:
-    tol = epsilon() ** 1.5 if task.tol is None else task.tol
-    limits = newton.Limits(_max_steps(task), tol, xp.abs(prepared.state.loss), patience)
+    limits = limits_of(prepared, task, patience)
     return prepared, working_set.descend(prepared.rows, prepared.problem, limits, prepared.state)[0]
+
+
+def limits_of(prepared: Prepared, task: Task, patience: int | None) -> newton.Limits:
+    """When a descent stops."""
+    tol = epsilon() ** 1.5 if task.tol is None else task.tol
+    return newton.Limits(_max_steps(task), tol, xp.abs(prepared.state.loss), patience)
 
 
 def _max_steps(task: Task) -> Int[Array, ""] | int:

@@ -36,6 +36,8 @@ class Options(NamedTuple):
 
     max_steps: Any = None
     tol: Any = None
+    minimise: Any = None
+    """What a convex model calls in place of the minimiser, as along a path."""
 
 
 class AbstractModel(eqx.Module):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax.core import Tracer
 
 from .._backend import (
@@ -50,9 +51,11 @@ def report(solution: Solution[T], schema: Schema, rows: AbstractRows | None) -> 
     if rows is not None and hasattr(solution.model, "_named"):
         solution = dataclasses.replace(solution, model=solution.model._named(rows.names))  # pyright: ignore[reportAttributeAccessIssue]
     status = code(solution.status)
-    if isinstance(status, Tracer) or int(status) == code(Status.converged):
+    if isinstance(status, Tracer) or (gravest := np.asarray(status).max()) == code(
+        Status.converged
+    ):
         return solution
-    if int(status) > code(Status.separable):
+    if gravest > code(Status.separable):
         explain(schema, rows)
     return solution.check()
 

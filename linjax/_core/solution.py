@@ -165,6 +165,7 @@ class Solution(Displayed, eqx.Module, Generic[Model]):
         status: A `Status`.
         history: From `train`, the loss at each step.
         state: From `train`, what `train(..., state=)` needs to go on.
+        grid: From `path`, the keyword that varies, and its value at each fit.
     """
 
     model: Model
@@ -175,6 +176,7 @@ class Solution(Displayed, eqx.Module, Generic[Model]):
     state: Any = None
     _columns: Bool[Array, " features"] | None = None
     """The columns that the status is about, if it is about some."""
+    grid: dict[str, Float[Array, "points ..."]] | None = None
 
     @property
     def converged(self) -> Bool[Array, ""]:
@@ -207,14 +209,21 @@ class Solution(Displayed, eqx.Module, Generic[Model]):
         loss, steps, codes = map(np.asarray, (self.loss, self.steps, code(self.status)))
         weight = np.asarray(getattr(self.model, "__dict__", {}).get("weight", 1.0))
         sparse = weight.shape[: loss.ndim] == loss.shape and not weight.all()
+        grid = {k: np.asarray(v) for k, v in (self.grid or {}).items() if v.shape == loss.shape}
 
         def line(number: int) -> list[str]:
             at = np.unravel_index(number, loss.shape)
-            cells = [", ".join(map(str, at)), Status.__names__[codes[at]], f"{steps[at]:,}"]
+            values = [f"{column[at]:.3g}" for column in grid.values()]
+            cells = [
+                ", ".join(map(str, at)),
+                *values,
+                Status.__names__[codes[at]],
+                f"{steps[at]:,}",
+            ]
             nonzero = [f"{np.count_nonzero(weight[at]):,}"] if sparse else []
             return [*cells, f"{loss[at]:.6g}", *nonzero]
 
-        header = ["fit", "status", "steps", "loss", *["nonzero weights"] * sparse]
+        header = ["fit", *grid, "status", "steps", "loss", *["nonzero weights"] * sparse]
         name = type(self.model).__name__
         if not loss.ndim:
             return Table(f"Solution of {name}", [header[1:], line(0)[1:]])

@@ -51,7 +51,7 @@ class AbstractConvexModel(AbstractModel):
     def _solve(self, rows: AbstractRows, options: Options, /, **keywords: Any) -> Solution[Self]:
         family, l2, l1 = self._family_for(rows, keywords), keywords["l2"], keywords["l1"]
         task = Task(family, self._start, l2, l1, options.max_steps, options.tol, self.use_bias)
-        minimum = minimise(rows, task)
+        minimum = (options.minimise or minimise)(rows, task)
         model = self._at(minimum.point)
         loss = attach(minimum.loss + constant(rows, family), lambda: model._loss(rows, **keywords))
         return linear.concluded(model, minimum._replace(loss=loss))

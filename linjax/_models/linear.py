@@ -82,7 +82,8 @@ def solve_convex(
     """The minimiser of `mean_loss`, from the parameters of a model that has `use_bias`."""
     start = as_point(*(getattr(model, name) for name in ("weight", "bias")))
     use_bias = getattr(model, "use_bias", True)
-    minimum = minimise(rows, Task(family, start, l2, l1, options.max_steps, options.tol, use_bias))
+    task = Task(family, start, l2, l1, options.max_steps, options.tol, use_bias)
+    minimum = (options.minimise or minimise)(rows, task)
     weight, bias = minimum.point[:, :-1], minimum.point[:, -1]
     loss = attach(minimum.loss, lambda: mean_loss(rows, family, weight, bias, l2, l1))
     return concluded(replace(model, weight=weight, bias=bias), minimum._replace(loss=loss))
