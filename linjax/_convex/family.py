@@ -59,6 +59,9 @@ class AbstractFamily(abc.ABC):
     saturation: ClassVar[float] = math.inf
     """The size of a score at which the curvature may have fallen to a hundred-thousandth."""
 
+    may_be_flat: ClassVar[bool] = False
+    """Whether rows may have a slope but no curvature. Such a family must be able to be `damped`."""
+
     extras: ClassVar[int] = 0
     """How many of the last outputs have no weights, so that their biases are plain parameters."""
 
@@ -69,6 +72,10 @@ class AbstractFamily(abc.ABC):
     def __call__(self, scores: Scores, block: Block) -> Float[Array, " rows"]:
         """Each row's loss."""
         return self.derivatives(scores, block).loss
+
+    def damped(self, damping: Float[Array, ""]) -> "AbstractFamily":
+        """The family with more curvature. At 1, a row's own Newton step would end its loss."""
+        return self
 
     def saturated(self, y: Array) -> Any:
         """What `model.loss` adds to each row's loss. No parameter changes it."""

@@ -1,5 +1,6 @@
 """Newton's method with a line search, and the rule that stops it."""
 
+import dataclasses
 import functools
 import math
 from typing import Any, NamedTuple
@@ -34,6 +35,8 @@ _GROWTH = 4
 _FORCING = 0.03
 # After a step whose decrement is under this share of the loss, the next may be the last.
 _NEAR = 1e-3
+# A loss that may be flat is damped from a step this much too long, and within these bounds.
+_TOO_LONG, _LEAST_DAMPING, _MOST_DAMPING = 30, 1e-3, 100
 # The products that a system takes with a good preconditioner, and the most that it may take.
 _FEW_PRODUCTS, _MOST_PRODUCTS = 2, 500
 
@@ -67,6 +70,7 @@ class State(NamedTuple):
         noise: The decrement that rounding errors alone would give.
         decrement: Twice what the quadratic model expects `step` to gain.
         far: Whether `step` was found to move some row too far for that model.
+        damping: Levenberg and Marquardt's, of the Hessian that gave `step`.
         separating: The terms that can grow without end.
     """
 
@@ -81,6 +85,7 @@ class State(NamedTuple):
     spent: Scalar
     noise: Scalar
     decrement: Scalar
+    damping: Scalar
     far: Flag
     separating: Bool[Array, " terms"]
     converged: Flag
@@ -104,6 +109,7 @@ def begin(
         spent=xp.where((problem.l2[:-1] > 0).all() & preconditioner.usable, zero, xp.inf),
         noise=zero,
         decrement=zero + xp.inf,
+        damping=zero,
         far=false,
         separating=xp.zeros(null.shape[1], bool),
         converged=false,
@@ -117,16 +123,21 @@ def descend(rows: AbstractRows, problem: Problem, limits: Limits, state: State) 
     def iterate(state: State) -> State:
         step = state.length * state.step
         point = state.point + step
-        expanded = problem.at(rows, point)
+        damping = _damping(state, limits) if problem.family.may_be_flat else state.damping
+        damped = dataclasses.replace(problem, family=problem.family.damped(damping))
+        expanded = damped.at(rows, point)
         sums, leaps = expanded.sum(_evaluate, problem.family, step, problem.penalised[:-1].all())
         loss, gradient = problem.averaged(*sums, point)
         gradient = problem.free(gradient)
         accepted, shorter = _judge(problem, state, step, loss, gradient, leaps > 0)
         more = (state.refused < _MOST_REFUSED) & (state.length > 0)
+        if problem.family.may_be_flat:  # Stay, and find a damped step, rather than search on.
+            shorter *= (shorter * _TOO_LONG >= 1) | (state.damping >= _MOST_DAMPING)
         refused = state._replace(length=shorter, refused=state.refused + 1, more=more)
         if known(~accepted):
             return refused
         moved = state._replace(point=point, loss=loss, gradient=gradient, steps=state.steps + 1)
+        moved = moved._replace(damping=damping)
         return select(accepted, _propose(expanded, problem, limits, moved, accepted), refused)
 
     end = loop(lambda state: state.more, iterate, state)
@@ -134,6 +145,16 @@ def descend(rows: AbstractRows, problem: Problem, limits: Limits, state: State) 
     loss = end.loss - end.decrement / 2
     finished = end._replace(point=end.point + end.step, loss=loss, steps=end.steps + 1)
     return select(end.converged & ~end.separating.any(), finished, end)
+
+
+def _damping(state: State, limits: Limits) -> Scalar:
+    """More after a step that had to be cut, less after a whole one, and none to prove the end."""
+    start = xp.where((state.length == 0) & (state.steps >= 0), _LEAST_DAMPING, 0)
+    more = xp.where(state.damping > 0, state.damping, start) / xp.maximum(
+        state.length, 1 / _TOO_LONG
+    )
+    done = state.decrement <= limits.negligible * xp.abs(state.loss) + state.noise
+    return xp.where(state.length < 1, xp.minimum(more, _MOST_DAMPING), state.damping / 4 * ~done)
 
 
 def _evaluate(block: Block, family: AbstractFamily, step: Point, penalised: Flag) -> tuple:
@@ -209,6 +230,7 @@ def _propose(
         separating = when(escaping & ~separating.any(), terms, separating)
     # A far move is rounding error if no row is escaping and the decrement has stopped falling.
     optimal = small & (~far | ~escaping & (decrement > state.decrement / 4))
+    optimal &= state.damping == 0
     exhausted = separating.any() & (decrement <= limits.negligible * limits.baseline + state.noise)
     going = (state.steps < limits.max_steps) & xp.isfinite(decrement)
     # Without a ridge, only a preconditioner of the very point can show that it is the last.

@@ -223,6 +223,13 @@ class _EachLabel(AbstractFamily):
     def saturation(self) -> float:  # pyright: ignore[reportIncompatibleVariableOverride]
         return self.member.saturation
 
+    @property
+    def may_be_flat(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.member.may_be_flat
+
+    def damped(self, damping: Array) -> AbstractFamily:
+        return _EachLabel(self.member.damped(damping), self.active)
+
     def _flat(self, block: Block) -> Block:
         weight = (block.weight * self.active[:, None]).ravel()
         return Block(block.x, (block.y.T == 1).astype(xp.int32).ravel(), weight)

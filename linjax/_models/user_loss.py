@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._backend import Boxed, compiled_by_rows, epsilon, float_dtype, is_host, xp
+from .._backend import Boxed, compiled_by_rows, epsilon, float_dtype, is_host, known, xp
 from .._convex.family import AbstractFamily, Derivatives, Scores, Start
 from .._core.keywords import ANY_NAME, OWN
 from .._data.host import block_length
 from .._data.rows import STATIC, AbstractRows, Block
+from .._numerics.guarded import positive_or_one
 from .convex import KEYWORDS
 from .families import ABSENT, Gaussian, logistic
 
@@ -25,6 +26,8 @@ _LONGEST = 2**13
 _PROBES = 61
 # Stands for a keyword whose value is hidden by a trace, when a loss is probed.
 _TYPICAL = 0.3
+# Damping divides by a row's loss, plus this share of the mean loss.
+_NEAR_ZERO = 1e-3
 
 
 def require_function(name: str, function: Any) -> Any:
@@ -56,6 +59,7 @@ class _Curvature(NamedTuple):
     """An estimate of the diagonal, and the rows from which the exact products are found."""
 
     diagonal: Scores
+    damping: Scores
     scores: Scores
     y: Array
     weight: Array
@@ -78,11 +82,13 @@ class UserLoss(AbstractFamily):
     num_classes: int | None = dataclasses.field(metadata=STATIC)
     soft: bool = dataclasses.field(metadata=STATIC)
     length: int = dataclasses.field(metadata=STATIC)
+    damping: Any = None
     converted: Any = dataclasses.field(default=None, metadata=STATIC)
     """If there are `enclosed` arrays, `_row_loss` with them as further arguments."""
     shift_invariant: bool = dataclasses.field(default=False, metadata=STATIC)  # pyright: ignore[reportIncompatibleVariableOverride]
 
     saturation: ClassVar[float] = 12.0
+    may_be_flat: ClassVar[bool] = True
 
     @classmethod
     def of(
@@ -130,7 +136,7 @@ class UserLoss(AbstractFamily):
     def _expand(self, scores: Scores, y: Array, weight: Array, change: Scores) -> list[Array]:
         """Each row's loss, its slope, and its Hessian times `change`."""
         rows = scores.T, y, weight != 0, change.T
-        results = compiled_by_rows(_expansion, rows, self, length=self.length)
+        results = compiled_by_rows(_expansion, rows, self.damped(None), length=self.length)
         return [xp.asarray(result.T, scores.dtype) for result in results]
 
     def derivatives(self, scores: Scores, block: Block) -> Derivatives:
@@ -138,8 +144,16 @@ class UserLoss(AbstractFamily):
         probe = xp.asarray(_random(len(scores)), scores.dtype)
         probe = xp.take(probe, xp.arange(scores.shape[1]) % _PROBES, 1)
         loss, slope, product = self._expand(scores, block.y, block.weight, probe)
-        diagonal = product / probe
-        return Derivatives(loss, slope, _Curvature(diagonal, scores, block.y, block.weight))
+        added = xp.zeros_like(loss)
+        if self.damping is not None and not known(self.damping == 0):
+            size = xp.abs(loss) + _NEAR_ZERO * xp.abs(loss).mean()
+            rate = xp.abs(slope).sum(0) / positive_or_one(size) * self.damping.astype(loss.dtype)
+            added = xp.abs(slope) * rate
+        curvature = _Curvature(product / probe + added, added, scores, block.y, block.weight)
+        return Derivatives(loss, slope, curvature)
+
+    def damped(self, damping: Any) -> "UserLoss":
+        return dataclasses.replace(self, damping=damping)
 
     def __call__(self, scores: Scores, block: Block) -> Float[Array, " rows"]:
         if is_host():
@@ -160,7 +174,7 @@ class UserLoss(AbstractFamily):
     def times(self, curvature: _Curvature, change: Scores) -> Scores:
         if self._outputs == 1:
             return curvature.diagonal * change
-        return self._expand(*curvature[1:], change)[2]
+        return self._expand(*curvature[2:], change)[2] + curvature.damping * change
 
     def diagonal(self, curvature: _Curvature) -> Scores:
         return curvature.diagonal
