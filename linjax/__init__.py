@@ -5,7 +5,8 @@ from ._analysis.directions import discriminant_analysis, mean_difference
 from ._analysis.inference import summary
 from ._analysis.leave_one_out import leave_one_out
 from ._analysis.leverage import hat_matrix, leverage
-from ._analysis.table import Summary
+from ._analysis.posterior import Posterior, posterior
+from ._analysis.table import LikelihoodRatio, Summary, likelihood_ratio
 from ._analysis.tables import cross_coefficients, deviations
 from ._core.geometry import Hyperplane
 from ._core.solution import ConvergenceWarning, Solution, Status
@@ -49,6 +50,7 @@ __all__ = [
     "GaussianNaiveBayes",
     "Hyperplane",
     "LeastSquaresClassifier",
+    "LikelihoodRatio",
     "LinearClassifier",
     "LinearDiscriminantAnalysis",
     "LogisticRegression",
@@ -62,6 +64,7 @@ __all__ = [
     "OrdinalRegression",
     "Perceptron",
     "Polynomial",
+    "Posterior",
     "QuadraticDiscriminantAnalysis",
     "QuantificationII",
     "QuantificationIII",
@@ -77,9 +80,11 @@ __all__ = [
     "hat_matrix",
     "leave_one_out",
     "leverage",
+    "likelihood_ratio",
     "load",
     "losses",
     "mean_difference",
+    "posterior",
     "save",
     "path",
     "solve",

@@ -20,10 +20,11 @@ def hat(x):
     return design @ np.linalg.pinv(design)
 
 
-def refits(model, x, y, l2):
+def refits(model, x, y, l2, **each):
     def score(i):
         others = np.arange(len(x)) != i
-        return lj.solve(model, x[others], y[others], l2=l2).model(x[i])
+        rest = {name: values[others] for name, values in each.items()}
+        return lj.solve(model, x[others], y[others], l2=l2, **rest).model(x[i])
 
     return np.array([score(i) for i in range(len(x))])
 
@@ -73,6 +74,7 @@ def test_traced_hat_matrix_is_nan_for_bad_data_alone():
         lj.hat_matrix,
         lambda x: lj.leave_one_out(LEAST_SQUARES(4, 3), x, Y),
         lambda x: lj.leave_one_out(LDA(4, 3), x, Y),
+        lambda x: lj.leave_one_out(lj.LogisticRegression(4, 3), x, Y, l2=0.1),
         lambda x: lj.mean_difference(x, Y == 0),
     ],
 )
@@ -142,9 +144,78 @@ def test_leave_one_out_is_differentiable_in_the_penalty(x64, family, x, y):
     assert_allclose(slope, (scores(l2 + step) - scores(l2 - step)) / (2 * step), 1e-5, 1e-4)
 
 
+@pytest.mark.parametrize("family", [LEAST_SQUARES, LDA])
+@pytest.mark.parametrize(
+    ("x", "y", "l2"),
+    [
+        (X, Y, 0.0),
+        (X, Y, 0.3),
+        (X, Y, np.array([0, 1, 0.1, 5])),
+        (X, np.where(np.arange(24) == 23, 2, Y % 2), 0.3),
+        (WIDE, WIDE_Y, 0.5),
+    ],
+    ids=["plain", "l2", "each-l2", "one-row", "wide"],
+)
+def test_weighted_leave_one_out_equals_refits(family, x, y, l2):
+    model, weight = family(x.shape[1], 3), np.arange(len(x)) % 5 * 0.7
+    scores = lj.leave_one_out(model, x, y, l2=l2, sample_weight=weight)
+    assert_allclose(scores, refits(model, x, y, l2, sample_weight=weight), rtol=5e-5, atol=5e-5)
+
+
+TALL, TALL_Y = blobs(40, 4, 3, shift=1.0)
+UNEVEN, OFFSET = np.arange(120) % 4 * 0.7, np.sin(np.arange(120))
+
+
+@pytest.mark.parametrize(
+    ("model", "x", "y", "l2", "each"),
+    [
+        (lj.LogisticRegression(4, 2), TALL, TALL_Y == 1, 0.0, {}),
+        (lj.LogisticRegression(4, 3), TALL, TALL_Y, 0.0, {}),
+        (lj.LogisticRegression(4, 3), TALL, TALL_Y, 0.1, {"sample_weight": UNEVEN}),
+        (lj.LogisticRegression(4, 2, use_bias=False), TALL, TALL_Y == 1, [0, 1, 0.1, 5], {}),
+        (lj.GLM(4, family="probit"), TALL, TALL_Y == 1, 0.01, {"offset": OFFSET}),
+        (lj.GLM(4, family="poisson"), TALL, TALL_Y, 0.0, {"sample_weight": UNEVEN}),
+        (lj.LogisticRegression(30, 3), WIDE, WIDE_Y, 2.0, {}),
+        (lj.LogisticRegression(30, 3, use_bias=False), WIDE + 1, WIDE_Y, 2.0, {}),
+    ],
+    ids=["logit", "softmax", "weights", "no-bias", "offset", "poisson", "wide", "wide-no-bias"],
+)
+def test_one_newton_step_goes_most_of_the_way_to_each_refit(model, x, y, l2, each):
+    offset = each.get("offset", 0 * y)[:, None]
+    exact = refits(model, x, y, l2, **each) + offset
+    gap = np.abs(lj.solve(model, x, y, l2=l2, **each).model(x) + offset - exact)
+    error = np.abs(lj.leave_one_out(model, x, y, l2=l2, **each) - exact)
+    assert error.mean() < (0.1 if len(x) < 20 else 0.05) * gap.mean()
+    assert error.max() < 0.15 * gap.max()
+
+
+@pytest.mark.parametrize("x", [X, LONE_DUMMY, OUTLIER], ids=["plain", "dummy", "outlier"])
+def test_one_newton_step_is_exact_for_a_gaussian(x):
+    model = lj.GLM(4, family="gaussian")
+    scores = lj.leave_one_out(model, x, Y, l2=1e-3)
+    assert_allclose(scores, refits(model, x, Y, 1e-3), rtol=5e-5, atol=5e-5)
+
+
+def test_a_basis_expansion_is_left_out_in_its_features():
+    basis, head = lj.Polynomial(1, 2), lj.LogisticRegression(2, 3)
+    scores = lj.leave_one_out(lj.BasisExpansion(basis, head), TALL[:, :1], TALL_Y, l2=0.1)
+    assert_allclose(scores, lj.leave_one_out(head, basis(TALL[:, :1]), TALL_Y, l2=0.1), atol=1e-5)
+
+
+def test_newton_steps_are_differentiable_in_the_penalty(x64):
+    def scores(l2):
+        return lj.leave_one_out(lj.LogisticRegression(4, 3), TALL, TALL_Y, l2=l2)
+
+    value, slope = jax.jit(lambda l2: jax.jvp(scores, (l2,), (1.0,)))(0.1)
+    assert_allclose(value, scores(0.1), atol=1e-9)
+    assert_allclose(slope, (scores(0.1 + 1e-5) - scores(0.1 - 1e-5)) / 2e-5, atol=1e-5)
+
+
 def test_leave_one_out_points_other_models_to_cross_validate():
     with pytest.raises(TypeError, match=r"GaussianNaiveBayes.*cross_validate"):
         lj.leave_one_out(lj.GaussianNaiveBayes(4, 3), X, Y)
+    with pytest.raises(ValueError, match=r"l1.*cross_validate"):
+        lj.leave_one_out(lj.LogisticRegression(4, 3), X, Y, l1=0.1)
 
 
 # Two classes of unequal size and shape.

@@ -3,24 +3,28 @@
 import json
 
 import equinox as eqx
+import jax
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import statsmodels.api as sm
 from data import blobs, mixing, reference, reference_path
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import stats
+from scipy import sparse, special, stats
 
 import linjax as lj
-from linjax._analysis import student
+import linjax.sklearn
 
 X, y = blobs(60, 4, 3, shift=1.0)
 DESIGN, BINARY = sm.add_constant(X), y == 1
 LOGISTIC, POISSON = lj.LogisticRegression(4, 2), lj.GLM(4, family="poisson")
+GROUPS = np.random.default_rng(1).integers(0, 25, 180)
 
 
-def summarise(model, X, y, robust=False, **keywords):
-    return lj.summary(lj.solve(model, X, y, **keywords).model, X, y, robust=robust, **keywords)
+def summarise(model, X, y, robust=False, clusters=None, level=0.95, **keywords):
+    fitted = lj.solve(model, X, y, **keywords).model
+    return lj.summary(fitted, X, y, robust=robust, clusters=clusters, level=level, **keywords)
 
 
 def dummies(frame):
@@ -104,6 +108,16 @@ def test_agrees_with_statsmodels(model, peer, response, robust):
     assert_allclose(table.p_value, fitted.pvalues.T, rtol=2e-3)
     assert_allclose(table.interval, fitted.conf_int(), atol=5e-5)
     assert_allclose(table.aic, fitted.aic + 2 * (peer is sm.OLS), rtol=1e-6)
+    assert_allclose(table.covariance, fitted.cov_params(), rtol=2e-5, atol=1e-7)
+    assert_allclose(table.log_likelihood, fitted.llf, rtol=1e-9)
+    gain = fitted.ess if peer is sm.OLS else fitted.llr
+    assert_allclose(table.null_deviance - table.deviance, gain, rtol=1e-6)
+
+    groups = {"groups": GROUPS}
+    table = summarise(model, X, response, clusters=np.char.mod("g%d", GROUPS), level=0.8)
+    fitted = peer(1.0 * response, DESIGN).fit(disp=0, cov_type="cluster", cov_kwds=groups)
+    assert_allclose(table.stderr, fitted.bse.T, rtol=2e-5)
+    assert_allclose(table.interval, fitted.conf_int(0.2), atol=5e-5)
 
 
 def test_weights_are_counts_unless_the_errors_are_robust():
@@ -223,8 +237,160 @@ def test_names_stay_text():
     assert "<b>" not in page
 
 
-@pytest.mark.parametrize("freedom", [1, 2.5, 30, 1e7])
-def test_students_distribution(freedom):
-    t = np.array([0, 0.3, 2, 9, 30])
-    assert_allclose(student.two_sided(t, freedom), 2 * stats.t.sf(t, freedom), rtol=1e-8)
-    assert_allclose(student.critical(0.05, freedom), stats.t.isf(0.025, freedom), rtol=1e-8)
+def test_an_arrow_table_gives_its_names():
+    table = summarise(LOGISTIC, pa.table(dict(zip("abcd", X.T, strict=True))), BINARY)
+    assert table.names == ("bias", *"abcd")
+
+
+def test_robust_errors_for_counts_are_those_of_the_repeated_rows():
+    counts = np.arange(180) % 4
+    for clusters in (None, GROUPS):
+        rows = np.arange(180).repeat(counts)
+        again = None if clusters is None else clusters[rows]
+        repeated = summarise(POISSON, X[rows], y[rows], True, again)
+        weighted = summarise(POISSON, X, y, "counts", clusters, sample_weight=counts)
+        assert_allclose(weighted.covariance, repeated.covariance, rtol=1e-4, atol=1e-8)
+    peer = sm.GLM(y, DESIGN, sm.families.Poisson(), freq_weights=counts + 1).fit(cov_type="HC0")
+    table = summarise(POISSON, X, y, "counts", sample_weight=counts + 1)
+    assert_allclose(table.stderr, peer.bse, rtol=1e-5)
+
+
+def test_clusters_with_sampling_weights_agree_with_statsmodels():
+    weights = 1 + np.arange(180) % 4
+    peer = sm.WLS(y, DESIGN, weights).fit(cov_type="cluster", cov_kwds={"groups": GROUPS})
+    model = lj.GLM(4, family="gaussian")
+    table = summarise(model, X, y, clusters=GROUPS, sample_weight=weights / 1000)
+    assert_allclose(table.stderr, peer.bse, rtol=1e-6)
+    assert "25 clusters" in str(table)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"clusters": GROUPS[1:]}, r"must be \(180,\)"),
+        ({"clusters": 0 * GROUPS}, "two clusters"),
+        ({"clusters": np.where(np.arange(180) == 7, np.nan, GROUPS)}, "row 7 is missing"),
+        ({"clusters": pd.array(["a", None] * 90, "string")}, "row 1 is missing"),
+        ({"level": 95}, "such as 0.95"),
+        ({"robust": "HC3"}, "counts"),
+    ],
+)
+def test_bad_options_are_named(keywords, message):
+    with pytest.raises(ValueError, match=message):
+        summarise(LOGISTIC, X, BINARY, **keywords)
+
+
+def test_every_route_gives_one_table():
+    model = lj.solve(LOGISTIC, X, BINARY).model
+    expected = lj.summary(model, X, BINARY, clusters=GROUPS)
+    batches = [(X[i : i + 50], BINARY[i : i + 50]) for i in range(0, 180, 50)]
+    for data in ((batches,), (sparse.csr_array(X), BINARY), jax.device_put((X, BINARY))):
+        table = lj.summary(model, *data, clusters=GROUPS)
+        assert_allclose(table.covariance, expected.covariance, rtol=1e-5)
+        assert_allclose(table.null_deviance, expected.null_deviance)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_deviances_of_huge_counts(dtype):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((40, 1)).astype(dtype)
+    design, trials = sm.add_constant(x.astype(float)), np.full(40, 1e7)
+    shares = rng.binomial(10**7, special.expit(design @ [0.2, 0.5])) / 1e7
+    peer = sm.GLM(shares, design, sm.families.Binomial(), var_weights=trials).fit()
+    table = summarise(lj.GLM(1, family="logit"), x, shares, sample_weight=trials)
+    assert_allclose(table.deviance, peer.deviance, rtol=1e-6)
+
+    counts = rng.poisson(1e12 * np.exp(design[:, 1] / 2)).astype(float)
+    peer = sm.GLM(counts, design, sm.families.Poisson()).fit()
+    table = summarise(lj.GLM(1, family="poisson"), x, counts)
+    # At such counts, Pearson's statistic is the deviance to six digits, and has no cancellation.
+    assert_allclose(table.deviance, peer.pearson_chi2, rtol=1e-5)
+    assert_allclose(table.coef, peer.params, atol=1e-3 * peer.bse.min(), rtol=0)
+    spread = np.log(2 * np.pi * counts).sum()
+    assert_allclose(table.log_likelihood, -(peer.pearson_chi2 + spread) / 2, rtol=1e-6)
+
+
+def test_a_probit_error_with_a_row_far_in_the_wrong_tail():
+    rng = np.random.default_rng(0)
+    x = np.r_[300, rng.standard_normal(99_999)].astype(np.float32)
+    labels = np.r_[False, x[1:] > rng.standard_normal(99_999)]
+    table = summarise(lj.GLM(1, family="probit"), x[:, None], labels)
+    design = sm.add_constant(x.astype(float))
+    margins = (2 * labels - 1) * (design @ table.coef)
+    ratio = np.exp(stats.norm.logpdf(margins) - special.log_ndtr(margins))
+    hessian = design.T * (ratio * (ratio + margins)) @ design
+    assert_allclose(table.stderr, np.sqrt(np.diag(np.linalg.inv(hessian))), rtol=1e-5)
+
+
+@pytest.mark.parametrize("sentinel", [1e7, 1e12])
+def test_a_sentinel_that_is_predicted_rightly_changes_no_error(sentinel):
+    spoilt = np.vstack([X, [0, sentinel, 0, 0]])
+    table = summarise(LOGISTIC, spoilt, np.r_[BINARY, True])
+    assert_allclose(table.stderr, sm.Logit(BINARY, DESIGN).fit(disp=0).bse, rtol=1e-5)
+
+
+def test_no_bias_and_offsets_agree_with_statsmodels():
+    offset = np.sin(np.arange(180))
+    table = summarise(lj.LogisticRegression(4, 2, use_bias=False), X + 3, BINARY, offset=offset)
+    peer = sm.GLM(BINARY, X + 3, sm.families.Binomial(), offset=offset).fit()
+    assert table.names == ("x0", "x1", "x2", "x3")
+    assert_allclose(table.covariance, peer.cov_params(), rtol=1e-4)
+    assert_allclose([table.aic, table.null_deviance], [peer.aic, peer.null_deviance], rtol=1e-8)
+    table = summarise(lj.LogisticRegression(5, 3, use_bias=False), DESIGN, y)
+    assert_allclose(table.stderr, sm.MNLogit(y, DESIGN).fit(disp=0).bse.T, rtol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("model", "peer", "response"),
+    [
+        (lambda d: lj.LogisticRegression(d, 2), sm.Logit, BINARY),
+        (lambda d: lj.LogisticRegression(d, 3), sm.MNLogit, y),
+        (lambda d: lj.GLM(d, family="poisson"), sm.Poisson, y),
+        (lambda d: lj.GLM(d, family="gaussian"), sm.OLS, y),
+    ],
+    ids=["logit", "softmax", "poisson", "gaussian"],
+)
+def test_likelihood_ratios_down_to_no_features(model, peer, response):
+    full, larger = peer(1.0 * response, DESIGN).fit(disp=0), summarise(model(4), X, response)
+    for width in (0, 3):
+        part = peer(1.0 * response, DESIGN[:, : width + 1]).fit(disp=0)
+        smaller = summarise(model(width), X[:, :width], response)
+        assert_allclose(smaller.stderr, part.bse.T, rtol=2e-5)
+        statistic, freedom = 2 * (full.llf - part.llf), full.params.size - part.params.size
+        expected = statistic, freedom, stats.chi2.sf(statistic, freedom)
+        assert_allclose(lj.likelihood_ratio(smaller, larger), expected, rtol=1e-6)
+
+
+def test_models_that_cannot_be_nested_are_not_compared():
+    smaller = summarise(lj.LogisticRegression(2, 2), X[:, :2], BINARY)
+    for larger, message in (
+        (smaller, "contain the first"),
+        (summarise(lj.LogisticRegression(3, 2), X[:, [0, 2, 3]], BINARY), "contain the first"),
+        (summarise(LOGISTIC, X[1:], BINARY[1:]), "same rows"),
+        (summarise(POISSON, X, BINARY), "one family"),
+        (summarise(LOGISTIC, X, BINARY, True), "robust"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            lj.likelihood_ratio(smaller, larger)
+
+
+def test_an_estimator_shows_its_labels():
+    frame, labels = pd.DataFrame(X, columns=[*"abcd"]), np.array(["fox", "hen", "owl"])[y]
+    estimator = linjax.sklearn.LogisticRegression().fit(frame, labels)
+    table, peer = lj.summary(estimator, frame, labels), sm.MNLogit(y, DESIGN).fit(disp=0)
+    assert "class owl against class fox" in str(table)
+    found = table.to_frame()
+    assert_allclose(found.stderr, peer.bse.T.ravel(), rtol=1e-8)
+    assert_allclose(found.loc[("owl", "b"), ["lower", "upper"]], peer.conf_int()[1, 2], rtol=1e-8)
+
+    labels = np.where(BINARY, "ill", "well")
+    estimator = linjax.sklearn.LogisticRegression(class_weight={"ill": 2}).fit(frame, labels)
+    table = lj.summary(estimator, frame, labels)
+    assert str(table).startswith("Logit model of well against ill, 240 rows")
+    assert list(table.to_frame().index) == ["bias", *"abcd"]
+    with pytest.raises(ValueError, match="unpenalised"):
+        lj.summary(estimator.set_params(l2=0.1).fit(frame, labels), frame, labels)
+
+    estimator = linjax.sklearn.GLM(family="poisson").fit(X, y, offset=X[:, 0] ** 2 / 9)
+    peer = sm.Poisson(y, DESIGN, offset=X[:, 0] ** 2 / 9).fit(disp=0)
+    assert_allclose(lj.summary(estimator, X, y, offset=X[:, 0] ** 2 / 9).stderr, peer.bse, 1e-8)

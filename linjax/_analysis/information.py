@@ -1,165 +1,298 @@
-"""The curvature of a log-likelihood, and which coefficients the data identify.
+"""The Hessian of a convex objective, and its inverse: for `summary`, `posterior` and Newton steps.
 
-The passes work in whitened coordinates, where the Hessian is near the identity whatever the
-columns' units and correlations, so float32 keeps its digits. What is left has the size of the
-parameters, and NumPy does it in float64.
+It is measured in a `Frame`, where it is near the identity whatever the columns' units and
+correlations. The parameters are one vector: each output's coefficients on the frame's terms, and
+then the family's `extras`, which have a constant alone.
 """
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jax.scipy.special import xlogy
 from jaxtyping import Array, Bool, Float
 
-from .._backend import epsilon, float_dtype
-from .._core.running import run
-from .._data.design import combine, gram
+from .._backend import attach, epsilon, is_differentiated, loop, rounded, scan, stop_gradient, xp
+from .._convex.family import AbstractFamily, Derivatives, Point, Scores
+from .._convex.problem import scores_of, weighted
+from .._data.design import combine, gram, zeroed
+from .._data.limits import require_room
 from .._data.rows import AbstractRows, Block
-from .._models.families import Gaussian, Poisson
-from .._numerics.covariance import Blend
+from .._models.linear import as_point, indicators
+from .._numerics.cholesky import (
+    diagonal,
+    diagonal_matrix,
+    inverse_factor,
+    row_inflations,
+    safe_inverse_factor,
+)
 from .._numerics.guarded import positive_or_one
-from .._numerics.moments import Sums, class_sums
-from .._numerics.unported import AbstractFamily, Frame, Linear, Plan, curvature, scores_of
-from .._numerics.whitening import Whitening, whiten
+from .frame import Frame
+from .objective import Objective
 
-Matrix = Float[np.ndarray, "parameters parameters"]
+Terms = Float[Array, "terms rows"]
+Matrix = Float[Array, "parameters parameters"]
 
-
-class Coordinates(NamedTuple):
-    """`(matrix @ ((x - center) / scale), 1)`: a coordinate for each dimension of the data."""
-
-    center: Float[np.ndarray, " features"]
-    scale: Float[np.ndarray, " features"]
-    matrix: Float[np.ndarray, "rank features"]
-
-    def coefficients(self) -> Float[np.ndarray, "terms coordinates"]:
-        """The map from parameters in these coordinates to the bias and the weights."""
-        weights = np.pad((self.matrix / self.scale).T, ((0, 0), (0, 1)))
-        return np.vstack([np.eye(weights.shape[1])[-1] - self.center @ weights, weights])
-
-    def rewhitened(self, moments: Float[np.ndarray, "coordinates coordinates"]) -> "Coordinates":
-        """The coordinates in which some other second moments of these are the identity."""
-        moments = moments / moments[-1, -1]
-        mean = moments[:-1, -1]
-        values, axes = np.linalg.eigh(moments[:-1, :-1] - np.outer(mean, mean))
-        values = np.maximum(values, epsilon() * values.max(initial=epsilon()))
-        center = self.center + self.scale * np.linalg.lstsq(self.matrix, mean)[0]
-        return _representable(center, self.scale, (axes / np.sqrt(values)).T @ self.matrix)
+# The rows are measured again, in a better frame, while the Hessian's inverse would have an error
+# of more than this many epsilons. Each pass divides the error by about `1 / sqrt(eps)`.
+_MOST_ERROR, _MOST_PASSES = 50, 4
 
 
-def _representable(*parts: np.ndarray) -> Coordinates:
-    """Rounded as the passes will see them."""
-    return Coordinates(*(part.astype(float_dtype()).astype(float) for part in parts))
+# The vector of parameters
 
 
-def in_float64(tree: Any) -> Any:
-    """A pytree's arrays, as NumPy's."""
-    return jax.tree.map(lambda leaf: np.asarray(leaf, float), tree)
+def flat(point: Point, extras: int) -> Float[Array, " parameters"]:
+    """A matrix of outputs by terms, as a vector of parameters."""
+    count = len(point) - extras
+    return xp.concatenate([point[:count].ravel(), point[count:, -1]])
 
 
-def _whitened(rows: AbstractRows) -> tuple[Sums, Whitening]:
-    sums = class_sums(rows, 1)
-    return sums, whiten(rows, sums, Blend(1.0), "preconditioner")
+def unflat(vectors: Float[Array, "*lead parameters"], terms: int, extras: int) -> Array:
+    """The inverse of `flat`, for the last axis. The extras get weights of 0."""
+    count, lead = vectors.shape[-1] - extras, vectors.shape[:-1]
+    constants = vectors[..., count:, None] * (xp.arange(terms) == terms - 1)
+    return xp.concatenate([vectors[..., :count].reshape(*lead, -1, terms), constants], -2)
 
 
-def coordinates_of(rows: AbstractRows) -> tuple[Coordinates, Bool[np.ndarray, " terms"]]:
-    """Coordinates in which the features are white, and which of bias and weights they identify."""
-    sums, whitening = in_float64(run(_whitened, rows))
-    center, scale, null, factor = (
-        sums.means[0],
-        whitening.scale,
-        whitening.null,
-        whitening.factor[0],
+def parameters(frame: Frame, on_terms: Float[Array, "*lead outputs terms"], extras: int) -> Array:
+    """Coefficients on a frame's terms, as weights and biases."""
+    count = on_terms.shape[-2] - extras
+    return xp.concatenate(
+        [frame.parameters(on_terms[..., :count, :]), on_terms[..., count:, :]], -2
     )
-    matrix = factor @ whitening.keep
-    if null.any():
-        values, axes = np.linalg.eigh(factor @ null @ factor.T)
-        matrix = axes[:, values < 0.5].T @ matrix
-    elif (factor**2).sum() < 2.5 * len(factor):  # Near enough to white: the passes save a product.
-        matrix = np.eye(len(factor))
-    # A coefficient is identified if no null direction moves it by more than the direction's error.
-    offsets, moved = center / scale, np.linalg.norm(null, axis=0)
-    rounding = 4 * epsilon() * np.linalg.norm(np.maximum(np.abs(offsets), 1) * moved)
-    error = np.maximum(epsilon() ** 0.6, rounding * np.linalg.norm(matrix, axis=0))
-    tied = moved > np.minimum(error, 0.01)
-    bias_moved = np.linalg.norm(null @ (offsets * tied))
-    bias_tied = bias_moved > (error * tied) @ np.maximum(np.abs(offsets), 1)
-    return _representable(center, scale, matrix), ~np.append(bias_tied, tied)
 
 
-class Information(NamedTuple):
-    """Weighted sums over the rows. The parameters are each output's, in the given coordinates."""
+def _groups(z: Terms, outputs: int, extras: int) -> list[tuple[slice, Terms]]:
+    """The outputs that have weights, and the extras if there are any, each with their terms."""
+    count = outputs - extras
+    return [(slice(count), z), (slice(count, None), xp.ones_like(z[:1]))][: 1 + (extras > 0)]
 
-    loss: float
-    floor: float
-    """The part of the loss that a model with a parameter for each row would have too."""
-    constant: float
-    """The negative log-likelihood less the loss."""
-    gradient: Float[np.ndarray, "outputs coordinates"]
+
+def gradients(slopes: Scores, z: Terms, extras: int) -> Float[Array, "parameters rows"]:
+    """Each row's derivative in the parameters, from its `slopes` in the scores."""
+    groups = _groups(z, len(slopes), extras)
+    parts = [(slopes[k, None] * terms).reshape(-1, z.shape[1]) for k, terms in groups]
+    return xp.concatenate(parts) if extras else parts[0]
+
+
+def row_hessians(
+    family: AbstractFamily, found: Derivatives
+) -> Float[Array, "outputs outputs rows"]:
+    """Each row's second derivatives in its scores."""
+    identity = xp.eye(len(found.slope), dtype=found.slope.dtype)
+
+    def column(_: None, unit: Array) -> tuple[None, Scores]:
+        return None, family.times(
+            found.curvature, xp.broadcast_to(unit[:, None], found.slope.shape)
+        )
+
+    return scan(column, None, identity)[1]
+
+
+def in_blocks_for(rows: AbstractRows, entries: int) -> AbstractRows:
+    """The rows in blocks that leave room for this many `entries` for each row."""
+    return rows.then(_unchanged, width=max(entries, rows.width))
+
+
+def _unchanged(block: Block) -> Block:
+    return block
+
+
+# The pass
+
+
+class Totals(NamedTuple):
+    """Weighted sums over the rows. A row's curvature is the trace of its Hessian in the scores.
+
+    Attributes:
+        counts: Each class's weight if the loss is `shift_invariant`, and else 1.
+        curvatures: Of each output.
+        drift: Of the features less the frame's centre, times the curvature.
+        moments: Of the products of the terms, times the curvature.
+    """
+
+    loss: Float[Array, ""]
+    weight: Float[Array, ""]
+    counts: Float[Array, " outputs"]
+    curvatures: Float[Array, " outputs"]
+    drift: Float[Array, " features"]
+    gradient: Point
+    moments: Float[Array, "terms terms"]
     hessian: Matrix
-    outer: Matrix | None
-    """The outer products of the rows' weighted gradients."""
 
 
-def measure(
-    rows: AbstractRows, family: AbstractFamily, at: Linear, frame: Coordinates, *, outer: bool
-) -> Information:
-    """The information about the scores `at.weight @ x + at.bias`."""
-    at = Linear(at.weight, at.bias + at.weight @ frame.center)
-    return total(rows, _with_outer if outer else _information, family, at, frame)
+Measure = Callable[[AbstractFamily, Derivatives, Array, Terms], tuple[Array, Matrix]]
+"""From a block's derivatives, weights and terms, its `moments` and its `hessian`."""
 
 
-def total(
-    rows: AbstractRows,
-    function: Callable[..., Any],
-    family: AbstractFamily,
-    at: Linear,
-    frame: Coordinates,
-) -> Any:
-    """The sum of `function(block, family, at, frame)`, from float64 and to float64."""
-    if np.array_equal(frame.matrix, np.eye(len(frame.scale))):
-        frame = frame._replace(matrix=None)
-    given = jax.tree.map(lambda leaf: leaf.astype(float_dtype()), (at, frame))
-    return in_float64(run(_sum, rows, function, family, *given))
+def centred(objective: Objective, frame: Frame, block: Block) -> tuple[Array, Scores]:
+    """The features less the frame's centre, and from them the scores, in which nothing cancels."""
+    weight, bias = objective.point[:, :-1], objective.point[:, -1]
+    x = block.x - xp.asarray(frame.center, block.x.dtype)
+    # A deleted row is zeros, which may be so far from the others that its loss overflows.
+    x = zeroed((block.weight == 0) & ~xp.asarray(is_differentiated(block.weight)), x)
+    point = as_point(weight, bias + weight @ frame.center)
+    return x, scores_of(point, block._replace(x=x), objective.family.extras)
 
 
-def _sum(rows: AbstractRows, function: Callable[..., Any], *args: Any) -> Any:
-    return rows.sum(function, *args)
+def _totals(block: Block, objective: Objective, frame: Frame, measure: Measure) -> Totals:
+    family, (x, scores) = objective.family, centred(objective, frame, block)
+    z, found = frame.centred_terms(x), family.derivatives(scores, block)
+    outputs = len(found.slope)
+    curvatures = weighted(family.diagonal(found.curvature), block.weight)
+    slopes, curvature = weighted(found.slope, block.weight), curvatures[: outputs - family.extras]
+    curvature = curvature.sum(0, keepdims=True)
+    is_weighted = xp.arange(outputs)[:, None] < outputs - family.extras
+    return Totals(
+        weighted(found.loss, block.weight).sum(),
+        block.weight.sum(),
+        indicators(block, outputs) @ block.weight if family.shift_invariant else xp.ones(outputs),
+        curvatures.sum(1),
+        combine(curvature, x)[0],
+        xp.where(is_weighted, slopes @ z.T, slopes.sum(1, keepdims=True)),
+        *measure(family, found, block.weight, z),
+    )
 
 
-def _slopes(block: Block, family: AbstractFamily, at: Linear, frame: Frame) -> tuple[Array, ...]:
-    """The scores, the weighted slopes of the loss in them, and the rows' coordinates."""
-    centred, scores = scores_of(block, frame.center, at)
-    z = jnp.pad(frame.vectors(centred), ((0, 0), (0, 1)), constant_values=1)
-    return scores, family.slope(scores, block) * block.weight, z
+def _whole_hessian(
+    family: AbstractFamily, found: Derivatives, weight: Array, z: Terms
+) -> tuple[Array, Matrix]:
+    hessians, extras = weighted(row_hessians(family, found), weight), family.extras
+    parts = []
+    for k, terms in _groups(z, len(hessians), extras):
+
+        def of_output(_: None, row: Scores, terms: Terms = terms) -> tuple[None, Array]:
+            return None, terms @ gradients(row, z, extras).T
+
+        parts.append(scan(of_output, None, hessians[k])[1])
+    count, size = parts[0].shape[:2]
+    blocks = parts[0][..., : count * size].reshape(count, size, count, size)
+    hessian = xp.concatenate([part.reshape(-1, part.shape[-1]) for part in parts])
+    return xp.trace(blocks, axis1=0, axis2=2), hessian
 
 
-def _frame(coordinates: Coordinates) -> Frame:
-    return Frame(*coordinates, None, None)  # pyright: ignore[reportArgumentType, reportCallIssue]
+def measured(
+    rows: AbstractRows, objective: Objective, frame: Frame, measure: Measure, size: int
+) -> tuple[Frame, Totals]:
+    """The totals, with a Hessian of this `size`, in a frame where they are well-conditioned.
+
+    The given frame is one unless the curvature is very uneven, as it is with an outlier.
+    """
+    outputs, terms = objective.point.shape
+    fixed_rows, fixed, frame = stop_gradient((rows, objective, frame))
+
+    def once(state: tuple) -> tuple:
+        _, _, frame, passes, _ = state
+        totals = fixed_rows.sum(_totals, fixed, frame, measure)
+        better, inflation = _rewhitened(frame, totals, fixed, rows.epsilon)
+        return frame, totals, better, passes + 1, inflation * rows.epsilon > _MOST_ERROR * epsilon()
+
+    shapes = (), (), outputs, outputs, terms - 1, (outputs, terms), (terms, terms), (size, size)
+    frame = frame._replace(center=rounded(frame.center))
+    state = frame, Totals(*map(xp.zeros, shapes)), frame, 0, True
+    frame, totals, *_ = loop(lambda state: state[4] & (state[3] < _MOST_PASSES), once, state)
+    return frame, attach(totals, lambda: rows.sum(_totals, objective, frame, measure))
 
 
-def _information(block: Block, family: Any, at: Linear, coordinates: Coordinates) -> Information:
-    frame = _frame(coordinates)
-    scores, slopes, z = _slopes(block, family, at, frame)
-    floor = constant = jnp.zeros_like(block.weight)
-    if isinstance(family, Gaussian | Poisson):
-        constant = family.saturated(block.y)
-    else:  # Proportions and soft labels have an entropy.
-        shares = family.targets(block)
-        floor = -xlogy(shares, shares / positive_or_one(shares.sum(0))).sum(0)
-    terms = jnp.stack([family(scores, block), floor, constant])
-    loss, floor, constant = (terms * block.weight).sum(1)  # A product would add them in one run.
-    hessian = curvature.measure(block, family, Plan("coupled", whiten=True), frame, at)[0]
-    parts: Any = (loss, floor, constant, combine(slopes, z), hessian, None)
-    return Information(*parts)
+def _rewhitened(
+    frame: Frame, totals: Totals, objective: Objective, precision: float
+) -> tuple[Frame, Array]:
+    """The frame that whitens the `moments`, and their largest variance inflation factor."""
+    count = len(totals.curvatures) - objective.family.extras
+    total = positive_or_one(totals.curvatures[:count].sum())
+    matrix = (totals.moments + count * totals.weight * frame.penalty(objective.l2)) / total
+    # With the constant first, the rest of the factor whitens the covariance about the new centre.
+    matrix = xp.roll(matrix + gram(frame.null.T), (1, 1), (0, 1))
+    factor = safe_inverse_factor(matrix, precision)
+    change = factor[1:, 1:]
+    better = frame._replace(
+        center=rounded(frame.center + frame.one * totals.drift / total),
+        matrix=change @ frame.matrix,
+        null=xp.concatenate([change @ frame.null[:-1], frame.null[-1:]]),
+        log_det=frame.log_det + xp.log(diagonal(change)).sum(),
+    )
+    return better, row_inflations(factor, diagonal(matrix)).max()
 
 
-def _with_outer(
-    block: Block, family: AbstractFamily, at: Linear, coordinates: Coordinates
-) -> Information:
-    _, slopes, z = _slopes(block, family, at, _frame(coordinates))
-    outer = gram((slopes.T[:, :, None] * z[:, None, :]).reshape(len(z), -1))
-    return _information(block, family, at, coordinates)._replace(outer=outer)
+# The inverse
+
+
+def contrasts(family: AbstractFamily, totals: Totals) -> Float[Array, "outputs outputs"]:
+    """The projector on the changes of the scores that the rows can tell apart.
+
+    A `shift_invariant` loss sees only the differences between the classes that have rows.
+    """
+    present = 1.0 * (totals.counts > 0)
+    shift = xp.outer(present, present) / present.sum() if family.shift_invariant else 0
+    return diagonal_matrix(present) - shift
+
+
+class Inverse(NamedTuple):
+    """The inverse of the Hessian is `root' root`, among the directions that change the loss.
+
+    Attributes:
+        log_det: Of the Hessian among those directions, in the weights and biases themselves.
+        inflation: Its largest variance inflation factor.
+    """
+
+    root: Matrix
+    log_det: Float[Array, ""]
+    inflation: Float[Array, ""]
+
+
+def parameter_count(objective: Objective) -> int:
+    """The length of the vector of parameters."""
+    (outputs, terms), extras = objective.point.shape, objective.family.extras
+    return (outputs - extras) * terms + extras
+
+
+def information(
+    rows: AbstractRows, objective: Objective, frame: Frame
+) -> tuple[Frame, Totals, Inverse]:
+    """The whole Hessian's inverse, with the frame that it is in."""
+    size, outputs = parameter_count(objective), len(objective.point)
+    require_room("The Hessian", (size, size), "Use fewer features or classes.")
+    rows = in_blocks_for(rows, max(size, outputs**2))
+    frame, totals = measured(rows, objective, frame, _whole_hessian, size)
+    return frame, totals, _inverse(objective, frame, totals)
+
+
+def _inverse(objective: Objective, frame: Frame, totals: Totals) -> Inverse:
+    family, terms = objective.family, objective.point.shape[1]
+    count = len(totals.counts) - family.extras
+    projector = contrasts(family, totals)[:count, :count]
+    # Holding the largest class still conditions the differences best.
+    held = family.shift_invariant & (xp.arange(len(totals.counts)) == totals.counts.argmax())
+    moving: Bool[Array, " outputs"] = (totals.counts > 0) & ~held
+    free = flat(xp.repeat(moving[:, None], terms, 1), family.extras)
+    # A direction that no row has is given the curvature of those that they do, and is not used.
+    fill = stop_gradient(positive_or_one(totals.curvatures * moving)[:count])
+    added = xp.kron(projector, totals.weight * frame.penalty(objective.l2))
+    added += xp.kron(diagonal_matrix(fill), gram(frame.null.T))
+    hessian = totals.hessian + xp.pad(added, (0, family.extras))
+    hessian = xp.where(free & free[:, None], hessian, xp.eye(len(free)))
+    factor = inverse_factor(hessian)
+    root = factor * free
+    log_det = -2 * (xp.log(diagonal(factor)).sum() + moving[:count].sum() * frame.log_det)
+    log_det -= (terms - frame.rank) * xp.log(fill).sum()
+    if family.shift_invariant:  # From differences with one class to scores that sum to zero.
+        root = (projector @ root.reshape(len(root), count, terms)).reshape(root.shape)
+        log_det += frame.rank * xp.log((totals.counts > 0).sum())
+    return Inverse(root, log_det, row_inflations(factor, diagonal(hessian)).max())
+
+
+def score_covariances(
+    covariance: Matrix, z: Terms, extras: int
+) -> Float[Array, "outputs outputs rows"]:
+    """The covariance of each row's scores, from that of the parameters."""
+    covariance, size = xp.asarray(covariance, z.dtype), len(covariance) - extras
+    count = size // len(z)
+    parts = []
+    for lines, terms in ((covariance[:size], z), (covariance[size:], xp.ones_like(z[:1]))):
+
+        def of_output(_: Any, lines: Array, terms: Terms = terms) -> tuple[None, Scores]:
+            product = lines.T @ terms
+            scores = xp.einsum("ktn,tn->kn", product[:size].reshape(count, *z.shape), z)
+            return None, xp.concatenate([scores, product[size:]])
+
+        if len(lines):
+            parts.append(scan(of_output, None, lines.reshape(-1, len(terms), len(covariance)))[1])
+    return xp.concatenate(parts)

@@ -1,203 +1,177 @@
-"""Exact leave-one-out scores, from one fit and a rank-one update for each row."""
+"""Leave-one-out scores, from one fit and an update for each row."""
 
+import dataclasses
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
-from .._backend import attach, compiled, epsilon, is_eager, loop, tracing
-from .._core.model import AbstractClassifier, Options, class_scores
+from .._backend import attach, known, loop, scan, stop_gradient, xp
+from .._convex.problem import predictor, scores_of
+from .._core.keywords import in_range
+from .._core.model import Options, replace
 from .._core.running import report, run
-from .._core.solution import Solution, conclude
+from .._core.solution import Solution
+from .._data.design import finite_rows, gram, zeroed
 from .._data.rows import AbstractRows, Block
-from .._fitting.solve import fit
+from .._fitting.solve import fit, with_keywords_checked
 from .._models.lda import LinearDiscriminantAnalysis
 from .._models.least_squares import LeastSquaresClassifier
-from .._models.linear import class_weights, outputs
-from .._models.priors import log_priors
-from .._models.tally import Tally, tally
-from .._numerics import wide
-from .._numerics.covariance import Blend
-from .._numerics.discriminant import within_blend
-from .._numerics.gaussian import class_means
-from .._numerics.guarded import positive_or_one, root
-from .._numerics.moments import Sums, class_sums
-from .leverage import Frame, narrowed, whitened_frame
+from . import rank_one
+from .frame import Frame, frame_of, moments
+from .information import (
+    Matrix,
+    centred,
+    flat,
+    in_blocks_for,
+    information,
+    row_hessians,
+    score_covariances,
+    unflat,
+)
+from .leverage import narrowed
+from .objective import (
+    CONVEX,
+    Objective,
+    head_of,
+    head_rows,
+    objective_of,
+    point_of,
+    require_smooth,
+    shown_scores,
+)
+from .rank_one import Updated, Weights, divisor
 
 Scores = Float[Array, "rows classes"]
-Updated = tuple[Scores, Bool[Array, " rows"]]
-"""The scores, and the rows for which the update has lost its digits."""
 
 
-def leave_one_out(model: AbstractClassifier, X: Any, y: Any, *, l2: Any = 0.0) -> Scores:
-    """Each row's scores under the model that `solve` fits to all the other rows.
+def leave_one_out(
+    model: Any, X: Any, y: Any, *, sample_weight: Any = None, **keywords: Any
+) -> Scores:
+    """Each row's scores, offsets included, under the model that `solve` fits to the other rows.
 
-    For least squares, the held-out residual is `residual / (1 - leverage)`. LDA has a like formula.
-    So it costs about two fits. The few rows that are almost alone in some direction are refitted.
+    For least squares, the held-out residual is exactly `residual / (1 - leverage)`, and LDA has a
+    like formula. For a smooth convex loss, the other rows' fit is approximated by one Newton step
+    from the fit to all. The few rows that are almost alone in some direction are refitted.
 
     Args:
-        model: A `LeastSquaresClassifier` or a `LinearDiscriminantAnalysis`. It gives the sizes.
+        model: Least squares, LDA, logistic regression, a `GLM` or another model of a smooth convex
+            loss; or a `BasisExpansion` of one. It gives the sizes.
         X: The features.
         y: The labels.
-        l2: The penalty of each fit. The scores are differentiable in it.
+        sample_weight: How many times each row counts. A row is left out with all its weight.
+        **keywords: Those of each fit, such as `l2` and `offset`. The scores are differentiable.
 
     Example:
         ```python
-        scores = lj.leave_one_out(lj.LinearDiscriminantAnalysis(4, 3), X, y)
+        scores = lj.leave_one_out(lj.LogisticRegression(4, 3), X, y, l2=1e-2)
         accuracy = (scores.argmax(1) == y).mean()
         ```
     """
-    if not isinstance(model, LeastSquaresClassifier | LinearDiscriminantAnalysis):
+    head = head_of(model)
+    if not isinstance(head, (LeastSquaresClassifier, LinearDiscriminantAnalysis, *CONVEX)):
         raise TypeError(
-            "leave_one_out takes a LeastSquaresClassifier or a LinearDiscriminantAnalysis, not a "
-            f"{type(model).__name__}. Use cross_validate for other models."
+            "leave_one_out takes least squares, LDA and the models of a smooth convex loss, not a "
+            f"{type(head).__name__}. Use cross_validate for other models."
         )
-    rows, keywords = model._read(X, y, None, {"l2": l2})
+    rows, checked = model._read(X, y, sample_weight, keywords)
     if rows.size is None:
         raise TypeError("leave_one_out needs X and y as arrays, not as batches.")
-    scores, solution = run(_leave_one_out, rows, model, keywords)
+    require_smooth("leave_one_out", checked, "Use cross_validate.")
+    if checked.get("shrinkage") is not None:
+        raise ValueError("leave_one_out has no update for shrinkage. Use l2, or cross_validate.")
+    scores, solution = run(_leave_one_out, rows, model, checked, sample_weight is not None)
     report(solution, model._schema, rows)
-    return jax.device_put(scores)
+    return scores
 
 
-def _leave_one_out(rows: AbstractRows, model: Any, keywords: dict) -> tuple[Scores, Solution]:
-    assert rows.size is not None
-    # The loss is a mean, so with one row fewer the penalty weighs less against the rows.
-    l2 = keywords["l2"] * ((rows.size - 1) / rows.size)
-    if isinstance(model, LinearDiscriminantAnalysis):
-        rows = narrowed(rows)
-        model = LinearDiscriminantAnalysis(rows.width, model.num_classes)
-        (scores, unsure), solution = _discriminants(rows, model.num_classes, l2)
+def _leave_one_out(
+    given: AbstractRows, model: Any, keywords: dict, uneven: bool
+) -> tuple[Scores, Solution]:
+    rows, head, l2 = head_rows(model, given).retained(), head_of(model), keywords["l2"]
+    total, live = rows.sum(lambda b: (b.weight.sum(), (b.weight > 0).sum(dtype=b.weight.dtype)))
+    weights = Weights(total, stop_gradient(total / live), uneven)
+    # Under one penalty for all features, the fits lie in the span of the rows.
+    few, use_bias = rows.is_wide and xp.ndim(l2) == 0, getattr(head, "use_bias", True)
+    if isinstance(head, LeastSquaresClassifier) and few and use_bias:
+        update = rank_one.wide_least_squares
     else:
-        (scores, unsure), solution = _least_squares(rows, model, l2)
-    return _with_refits(rows, model, keywords, scores, unsure), solution
-
-
-def _divisor(remainder: Array) -> tuple[Array, Array]:
-    """`1 - leverage`, NaN if cancellation has left nothing of it; and where it has left little."""
-    poison = jnp.where(remainder > 64 * epsilon(), 1, jnp.nan)
-    return remainder * poison, remainder < 4 * epsilon() ** 0.25
-
-
-# Least squares
-
-
-def _least_squares(
-    rows: AbstractRows, model: LeastSquaresClassifier, l2: Any
-) -> tuple[Updated, Solution]:
-    solution = _checked(class_weights(rows, model.num_classes), tally(rows, model._schema))
-    counts = solution.model
-    if rows.is_wide:
-        block = rows.whole()
-        centred, centring, ridge = _augmented(block, l2)
-        inverse = wide.ridge(rows, centred, centring, ridge)
-        padded = _dual_update(block, model, counts, centred.design, inverse)
-        scores, unsure = jax.device_get(padded) if is_eager() else padded
-        return (scores[: rows.size], unsure[: rows.size]), solution
-    frame = whitened_frame(rows, class_sums(rows, 1), Blend(0.0, l2 / 2)).model
-    products = rows.sum(_products, model, frame)
-    return rows.map(_primal_update, model, counts, frame, products), solution
-
-
-@compiled
-def _checked(totals: Array, data: Tally) -> Solution[Array]:
-    return conclude(totals, jnp.zeros(()), data.status())
-
-
-def _products(block: Block, model: LeastSquaresClassifier, frame: Frame) -> Array:
-    return (model._indicators(block) * block.weight) @ frame.coordinates(block)
-
-
-def _coded(
-    model: LeastSquaresClassifier, t: Array, residuals: Array, counts: Array, total: Any
-) -> Scores:
-    """The scores, from the held-out residuals of the class indicators `t`."""
-    priors = (counts[:, None] - t) / (total - 1)
-    return class_scores(model._coded(t - residuals, priors)).T
-
-
-@tracing
-def _primal_update(
-    block: Block, model: LeastSquaresClassifier, counts: Array, frame: Frame, products: Array
-) -> Updated:
-    t, z = model._indicators(block), frame.coordinates(block)
-    fitted = (counts[:, None] + products @ z.T) / frame.total
-    remainder, unsure = _divisor(1 - frame.leverage(z))
-    return _coded(model, t, (t - fitted) / remainder, counts, frame.total), unsure
-
-
-@compiled
-def _augmented(block: Block, l2: Any) -> tuple[wide.Centred, Array, Array]:
-    """A design whose kernel is that of the rows plus `l2 / 2`, and the targets that invert it."""
-    rows = wide.centred(block)
-    centring = jnp.diag(jnp.sign(rows.roots)) - jnp.outer(rows.roots, rows.roots)
-    design = jnp.concatenate([rows.design, root(l2 / 2) * centring], 1)
-    center = jnp.pad(rows.center, (0, len(design)))
-    return wide.Centred(design, center, rows.roots), centring, jnp.zeros((), design.dtype)
-
-
-@compiled
-def _dual_update(
-    block: Block, model: LeastSquaresClassifier, counts: Array, design: Array, inverse: Array
-) -> Updated:
-    """With `G` the inverse of the kernel, the held-out residual is `(G t)_i / G_ii`."""
-    t, total = model._indicators(block), block.weight.sum()
-    # With no penalty, the kernel has no inverse for a row that the others span.
-    spanned = (block.weight > 0) & (1 - 1 / total - (inverse * design).sum(1) > epsilon() ** 0.5)
-    inverse /= lax.stop_gradient(jnp.abs(inverse).max())
-    residuals = (t @ inverse) @ inverse.T / positive_or_one((inverse * inverse).sum(1))
-    poison = jnp.where(spanned | jnp.isnan(counts.sum()), jnp.nan, 1)
-    return _coded(model, t, residuals * poison, counts, total), spanned
-
-
-# Linear discriminant analysis
-
-
-def _discriminants(rows: AbstractRows, num_classes: int, l2: Any) -> tuple[Updated, Solution]:
-    sums = class_sums(rows, num_classes)
-    frame = whitened_frame(rows, sums, within_blend(l2, None))
-    return rows.map(_discriminant_update, frame.model, *_centroids(sums, frame.model)), frame
-
-
-@compiled
-def _centroids(sums: Sums, frame: Frame) -> tuple[Array, Array]:
-    means = class_means(sums)
-    return frame.vectors(means - means.mean(0)), sums.counts
-
-
-@tracing
-def _discriminant_update(block: Block, frame: Frame, centroids: Array, counts: Array) -> Updated:
-    """Without a row, its class mean moves away from it, and the scatter loses a rank-one term."""
-    z, own, others = frame.coordinates(block), centroids[block.y], counts[block.y, None] - 1
-    classes = (counts > 0).sum()
-    step = -z / positive_or_one(others)
-    # The scores are measured from the average of the class means, which moves too.
-    shift = jnp.where(others == 0, -own / (classes - 1), step / classes)
-    x = own + z - shift
-    lost = (others + 1) / positive_or_one(others) / frame.total
-    remainder, unsure = _divisor(1 - lost * (z * z).sum(1, keepdims=True))
-
-    def dot(a: Array, b: Array) -> Float[Array, "rows 1"]:
-        return (a * b).sum(1, keepdims=True)
-
-    def score(with_x: Array, with_z: Array, with_itself: Array) -> Array:
-        """`m'Q x - m'Q m / 2` by Sherman and Morrison, from the inner products of a mean `m`."""
-        update = lost / remainder * with_z * (dot(x, z) - with_z / 2)
-        return (with_x - with_itself / 2 + update) * (frame.total - 1) / frame.total
-
-    moved = own + step - shift
-    own_score = score(dot(moved, x), dot(moved, z), dot(moved, moved))
-    other_scores = score(
-        x @ centroids.T - dot(x, shift),
-        z @ centroids.T - dot(z, shift),
-        (centroids**2).sum(1) - 2 * shift @ centroids.T + dot(shift, shift),
+        update = rank_one.discriminants if _is_lda(head) else rank_one.least_squares
+        if few:
+            rows = narrowed(rows, use_bias)
+            head = _resized(head, rows.width)
+    if isinstance(head, CONVEX):
+        (scores, unsure), solution = _newton_steps(rows, head, keywords, weights)
+        head = stop_gradient(solution.model)
+    else:
+        (scores, unsure), solution = update(rows, head, l2, weights)
+    scores = _with_refits(rows, head, keywords, scores, unsure)
+    if uneven:
+        scores = _with_deleted(given, model, keywords, scores, live < len(scores))
+    return scores * xp.where(in_range(keywords), 1, xp.nan), with_keywords_checked(
+        solution, keywords
     )
-    member = block.y[:, None] == jnp.arange(len(counts))
-    scores = jnp.where(member, own_score, other_scores) + jax.vmap(log_priors)(counts - member)
-    return class_scores(outputs(scores.T)).T, unsure[:, 0]
+
+
+def _is_lda(head: Any) -> bool:
+    return isinstance(head, LinearDiscriminantAnalysis)
+
+
+def _resized(head: Any, width: int) -> Any:
+    if _is_lda(head):
+        return LinearDiscriminantAnalysis(width, head.num_classes)
+    return replace(head, weight=xp.zeros((*head.weight.shape[:-1], width)))
+
+
+# One Newton step
+
+
+def _newton_steps(
+    rows: AbstractRows, head: Any, keywords: dict, weights: Weights
+) -> tuple[Updated, Solution]:
+    keywords = keywords | {"l2": weights.penalty(keywords["l2"])}
+    solution = fit(rows, head, Options(), keywords)
+    objective = objective_of(solution.model, keywords)
+    family, point, l2, use_bias = objective
+    start = frame_of(*moments(*stop_gradient((rows, l2)), use_bias, "preconditioner"), use_bias)
+    frame, _, inverse = information(rows, objective, start.model)
+    covariance = gram(inverse.root)
+    # The step that the coefficients take as the penalty loses the weight of one row.
+    slopes = xp.pad((l2 * point[:, :-1]) @ frame.matrix.T, ((0, 0), (0, 1)))
+    slopes = flat(slopes, family.extras) * weights.total / (weights.total - weights.mean)
+    relief = unflat(covariance @ slopes, point.shape[1], family.extras)
+    rows = in_blocks_for(rows, max(len(covariance), len(point) ** 2))
+    scores, unsure = rows.map(_newton_step, objective, frame, covariance, relief, weights.mean)
+    return (shown_scores(solution.model, scores.T).T, unsure), solution
+
+
+def _newton_step(
+    block: Block, objective: Objective, frame: Frame, covariance: Matrix, relief: Array, mean: Array
+) -> Updated:
+    """`s + (I - w V C)^-1 w V g`, for a row's scores `s`, their covariance `V` under the inverse
+    Hessian, and its weight `w`, slope `g` and curvature `C`.
+    """
+    family, (x, scores) = objective.family, centred(objective, frame, block)
+    z, found, weight = frame.centred_terms(x), family.derivatives(scores, block), block.weight
+    spread = score_covariances(covariance, z, family.extras) * weight
+    step = xp.einsum("kjn,jn->kn", spread, found.slope)
+    step += (weight - mean) * predictor(relief, z[:-1].T, family.extras)
+    leverage = xp.einsum("kjn,jln->kln", spread, row_hessians(family, found))
+    step, unsure = _solved(xp.eye(len(step), dtype=step.dtype)[..., None] - leverage, step)
+    return (scores + step).T, unsure
+
+
+def _solved(matrices: Float[Array, "size size rows"], right: Float[Array, "size rows"]) -> Updated:
+    """Solve each row's system by Gauss and Jordan's elimination, and flag a small pivot."""
+
+    def eliminate(work: Array, k: Any) -> tuple[Array, Array]:
+        pivot, small = divisor(work[k, k])
+        line = work[k] / pivot
+        is_line = (xp.arange(len(work)) == k)[:, None, None]
+        return xp.where(is_line, line, work - work[:, k, None] * line).astype(work.dtype), small
+
+    work = xp.concatenate([matrices, right[:, None]], 1)
+    work, small = scan(eliminate, work, xp.arange(len(work)))
+    return work[:, -1], small.any(0)
 
 
 # Refits
@@ -207,25 +181,41 @@ def _with_refits(
     rows: AbstractRows, model: Any, keywords: dict, scores: Scores, unsure: Array
 ) -> Scores:
     """Replace the `unsure` rows' scores by those of a fit to the other rows."""
-    if is_eager():
-        scores = np.array(scores)  # pyright: ignore[reportAssignmentType]
-        for row in np.flatnonzero(unsure):
-            scores[row] = _refit(rows, model, keywords, np.arange(len(scores)) == row)
-        return scores
-    fixed = lax.stop_gradient((rows, model, keywords))
+    rows, model, keywords = stop_gradient((rows, model, keywords))
 
     def refit_one(state: Updated) -> Updated:
-        row = jnp.arange(len(scores)) == state[1].argmax()
-        return jnp.where(row[:, None], _refit(*fixed, row), state[0]), state[1] & ~row
+        row = xp.arange(len(scores)) == state[1].argmax()
+        fitted = fit(rows.subset(~row), model, Options(), keywords).model
+        refitted = rows.subset(row).sum(_sum_of_scores, fitted)
+        return xp.where(row[:, None], refitted, state[0]), state[1] & ~row
 
-    start = lax.stop_gradient(scores), unsure
-    return attach(loop(lambda state: state[1].any(), refit_one, start)[0], scores)
-
-
-def _refit(rows: AbstractRows, model: Any, keywords: dict, row: Any) -> Float[Array, " classes"]:
-    fitted = fit(rows.subset(~row), model, Options(), keywords).model
-    return rows.subset(row).sum(_total_scores, fitted)
+    start = stop_gradient(scores), unsure
+    return attach(loop(lambda state: state[1].any(), refit_one, start)[0], lambda: scores)
 
 
-def _total_scores(block: Block, model: AbstractClassifier) -> Float[Array, " classes"]:
-    return jnp.where(block.weight[:, None] == 0, 0, model._scores(block.x)).sum(0)
+def _scores(block: Block, head: Any) -> Scores:
+    if not isinstance(head, CONVEX):
+        return head._scores(block.x)
+    point = point_of(head)
+    return shown_scores(head, scores_of(point, block, len(point) - len(head.weight))).T
+
+
+def _sum_of_scores(block: Block, head: Any) -> Float[Array, " classes"]:
+    return zeroed(block.weight == 0, _scores(block, head)).sum(0)
+
+
+def _with_deleted(
+    rows: Any, model: Any, keywords: dict, scores: Scores, any_deleted: Array
+) -> Scores:
+    """A row of weight 0 is in no fit, and gets the scores of the fit to all the others."""
+    if known(~any_deleted):
+        return scores
+    raw = dataclasses.replace(rows, stages=())
+    deleted, finite = raw.map(lambda block: (block.weight == 0, finite_rows(block.x)))
+    head = head_of(fit(rows, model, Options(), keywords).model)
+    fitted = head_rows(model, raw.then(_features_alone)).map(_scores, head)
+    return xp.where(deleted[:, None], xp.where(finite[:, None], fitted, xp.nan), scores)
+
+
+def _features_alone(block: Block) -> Block:
+    return Block(zeroed(~finite_rows(block.x), block.x), offset=block.offset)

@@ -1,96 +1,18 @@
 """The hat matrix of least squares, and its diagonal."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
-import jax.numpy as jnp
-from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
-from .._backend import compiled, tracing
+from .._backend import xp
 from .._core.running import report, run
-from .._core.solution import Solution, conclude, sums_status
-from .._data.inputs import as_array, read_rows, require_shape
+from .._core.solution import Solution
+from .._data.inputs import as_design, read_rows, require_shape
 from .._data.limits import require_room
 from .._data.rows import AbstractRows, Block
 from .._data.schema import Schema
 from .._numerics import wide
-from .._numerics.classes import own
-from .._numerics.covariance import Blend
-from .._numerics.moments import Sums, class_sums
-from .._numerics.whitening import Whitening, whiten
-
-
-class Frame(NamedTuple):
-    """Coordinates with a covariance of `I`, and an origin for each class."""
-
-    anchor: Float[Array, "classes features"]
-    residual: Float[Array, "classes features"]
-    scale: Float[Array, " features"]
-    matrix: Float[Array, "features features"]
-    total: Float[Array, ""]
-
-    def vectors(self, differences: Float[Array, "count features"]) -> Array:
-        """Differences of rows, in these coordinates."""
-        return (differences / self.scale) @ self.matrix
-
-    def coordinates(self, block: Block) -> Float[Array, "rows features"]:
-        """The rows, each from its own origin."""
-        y = block.y if len(self.anchor) > 1 else jnp.zeros(len(block.x), jnp.int32)
-        return self.vectors((block.x - own(self.anchor, y)) - own(self.residual, y))
-
-    def leverage(self, z: Float[Array, "rows features"]) -> Float[Array, " rows"]:
-        """The leverage of rows with the coordinates `z`."""
-        return (1 + (z * z).sum(1)) / self.total
-
-
-def whitened_frame(rows: AbstractRows, sums: Sums, blend: Blend) -> Solution[Frame]:
-    """The coordinates that whiten `blend`; NaN if the data is bad."""
-    return _frame(sums._replace(scatter=None), whiten(rows, sums, blend, "density"))
-
-
-@compiled
-def _frame(sums: Sums, whitening: Whitening) -> Solution[Frame]:
-    matrix = (whitening.factor[0] @ whitening.keep).T
-    frame = Frame(sums.anchor, sums.residual, whitening.scale, matrix, sums.total_weight)
-    return conclude(frame, jnp.zeros(()), sums_status(sums))
-
-
-def narrowed(rows: AbstractRows) -> AbstractRows:
-    """Fewer rows than features, rotated into their own span, which changes no fitted value."""
-    return wide.in_own_span(rows)[0] if rows.is_wide else rows
-
-
-def _each_row(rows: AbstractRows, function: Partial) -> tuple[Array, Solution[Frame]]:
-    rows = narrowed(rows)
-    frame = whitened_frame(rows, class_sums(rows, 1), Blend(0.0))
-    return rows.map(function, frame.model), frame
-
-
-def as_matrix(X: Any) -> Any:
-    """Features for a function that has no model to give their number."""
-    x = as_array("X", X)
-    require_shape("X", x, (None, None), "(rows, features)")
-    return x
-
-
-def _measure(function: Any, x: Any) -> Array:
-    schema = Schema(x.shape[1], None)
-    rows = read_rows(schema, x, None)
-    values, frame = run(_each_row, rows, Partial(function))
-    report(frame, schema, rows)
-    return values
-
-
-@tracing
-def _leverage(block: Block, frame: Frame) -> Float[Array, " rows"]:
-    return jnp.minimum(frame.leverage(frame.coordinates(block)), 1)
-
-
-@tracing
-def _hat_root(block: Block, frame: Frame) -> Float[Array, "rows columns"]:
-    z = jnp.pad(frame.coordinates(block), ((0, 0), (1, 0)), constant_values=1)
-    return z / jnp.sqrt(frame.total)
+from .frame import Frame, frame_of, moments
 
 
 def leverage(X: Any) -> Float[Array, " rows"]:
@@ -103,7 +25,7 @@ def leverage(X: Any) -> Float[Array, " rows"]:
         most_influential = lj.leverage(X).argmax()
         ```
     """
-    return jax.device_put(_measure(_leverage, as_matrix(X)))
+    return _measure(as_matrix(X), whole=False)
 
 
 def hat_matrix(X: Any) -> Float[Array, "rows rows"]:
@@ -122,5 +44,45 @@ def hat_matrix(X: Any) -> Float[Array, "rows rows"]:
     """
     x = as_matrix(X)
     require_room("The hat matrix", (len(x), len(x)), "Use leverage for its diagonal.")
-    root = _measure(_hat_root, x)
-    return jax.device_put(tracing(lambda: root @ root.T)())
+    return _measure(x, whole=True)
+
+
+def as_matrix(X: Any) -> Any:
+    """Features for a function that has no model to give their number."""
+    x = as_design(X)
+    require_shape("X", x, (None, None), "(rows, features)")
+    return x
+
+
+def narrowed(rows: AbstractRows, use_bias: bool = True) -> AbstractRows:
+    """Fewer rows than features, rotated into their own span, which changes no fitted value."""
+    if not rows.is_wide:
+        return rows
+    rows = rows.densified()
+    block = rows.whole()
+    if not use_bias:  # The span of the differences then has to reach the origin.
+        block = Block(
+            xp.pad(block.x, ((0, 1), (0, 0))), weight=xp.pad(block.weight, (0, 1), "maximum")
+        )
+    centred = wide.centred(block)
+    narrow = wide.in_span(rows, centred.center * use_bias, wide.row_basis(centred))
+    return narrow.retained()
+
+
+def _measure(x: Any, *, whole: bool) -> Array:
+    schema = Schema(x.shape[1], None)
+    rows = read_rows(schema, x, None)
+    values, frame = run(_hat, rows, whole)
+    report(frame, schema, rows)
+    return values
+
+
+def _hat(rows: AbstractRows, whole: bool) -> tuple[Array, Solution[Frame]]:
+    """The products of the rows' whitened terms, over the number of rows."""
+    rows, size = narrowed(rows), rows.size
+    found = frame_of(*moments(rows, 0.0, True, "density"))
+    if whole:
+        root = rows.map(lambda block, frame: frame.terms(block.x).T, found.model)
+        return root @ (root.T / size), found
+    squares = rows.map(lambda block, frame: (frame.terms(block.x) ** 2).sum(0), found.model)
+    return xp.minimum(squares / size, 1), found

@@ -145,4 +145,4 @@ def _unresolved(prepared: Prepared, end: newton.State) -> Bool[Array, " features
         left = (xp.square(end.gradient) * (least > 0) / positive_or_one(least))[:, :-1].sum(0)
         cost += left / 4 * (end.far & ~end.separating.any())
     large = end.converged & (cost.sum() > _UNRESOLVED * xp.abs(prepared.state.loss))
-    return large & (cost > cost.max() / 100)
+    return large & (cost > cost.max(initial=0) / 100)

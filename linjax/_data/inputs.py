@@ -121,6 +121,12 @@ def _from_objects(array: np.ndarray) -> np.ndarray:
         return array
 
 
+def is_missing(value: Any) -> bool:
+    """Whether a value is None, NaN, NaT or pandas' NA."""
+    same = value == value
+    return value is None or not (isinstance(same, bool | np.bool_) and same)
+
+
 def require_shape(name: str, array: Any, shape: tuple[Any, ...], meaning: str) -> None:
     """Raise `ValueError` unless `array` has `shape`, in chex's notation."""
     try:

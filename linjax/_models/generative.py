@@ -54,4 +54,8 @@ def initial(
     in_features: int, num_classes: int, key: PRNGKeyArray | None
 ) -> tuple[Float[Array, "classes features"], Float[Array, " classes"]]:
     """A location for each class, zero or random, and equal log priors."""
-    return linear.initial(in_features, require_count("num_classes", num_classes, 2), key)
+    return linear.initial(
+        require_count("in_features", in_features, 1),
+        require_count("num_classes", num_classes, 2),
+        key,
+    )

@@ -33,7 +33,7 @@ def outputs(per_class: Float[Array, "classes ..."]) -> Float[Array, "outputs ...
 
 def initial(in_features: int, count: int, key: PRNGKeyArray | None) -> tuple[Array, Array]:
     """A weight and a bias: zeros, or with a key, weights that give scores of about unit size."""
-    shape = (count, require_count("in_features", in_features, 1))
+    shape = (count, require_count("in_features", in_features, 0))
     weight, bias = as_result((np.zeros(shape, float_dtype()), np.zeros(count, float_dtype())))
     if key is not None:
         weight = jax.random.normal(key, shape, float_dtype()) / in_features**0.5

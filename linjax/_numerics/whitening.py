@@ -61,6 +61,9 @@ def whiten(rows: AbstractRows | None, sums: Sums, blend: Blend, need: Need) -> W
     `need` says what must be accurate: the `"solution"` for the class means or targets, a whole
     Gaussian `"density"`, or only the rank, for a `"preconditioner"`.
     """
+    if not sums.unit.size:  # A model may have no features.
+        none = xp.zeros((0, 0))
+        return Whitening(sums.unit, none[None], none, none, xp.zeros((), bool), xp.zeros(0, bool))
     found = _whiten(*stop_gradient((rows, sums, blend)), need)
 
     def differentiable() -> Matrices:

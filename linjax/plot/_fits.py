@@ -129,9 +129,11 @@ def odds_ratios(
     """
     if summary.family not in RATIOS:
         raise ValueError(f"The coefficients of the {summary.family} family are not log ratios.")
-    names, title = summary.names[1:], f"{RATIOS[summary.family].capitalize()} (95% interval)"
-    ratios = np.atleast_2d(np.asarray(summary.odds_ratio, float))[:, 1:]
-    intervals = np.exp(np.asarray(summary.interval, float).reshape(len(ratios), -1, 2)[:, 1:])
+    first, ratio = summary._intercepts, RATIOS[summary.family].capitalize()
+    names, title = summary.names[first:], f"{ratio} ({100 * summary.level:.6g}% interval)"
+    ratios = np.atleast_2d(np.asarray(summary.odds_ratio, float))[:, first:]
+    intervals = np.exp(np.asarray(summary.interval, float).reshape(len(ratios), -1, 2)[:, first:])
+    class_names = summary.classes if class_names is None and len(ratios) > 1 else class_names
     classes = read_names("class_names", class_names, len(ratios) + 1, "class")
     # Inches: the names' width, and a line of text or a bar for each class, whichever is taller.
     width, line = 4.5 + 0.08 * max(map(len, names), default=0), max(0.2, 0.1 * len(ratios))

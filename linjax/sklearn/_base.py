@@ -23,7 +23,16 @@ from .._backend import float_dtype, on_host, to_numpy
 from .._core.solution import warn_as
 from .._data.faults import refuse_bad_values
 from .._data.rows import Block
-from ._data import needs_float64, read_features, read_labels, row_weights, stored
+from ._data import (
+    needs_float64,
+    positions,
+    read_features,
+    read_labels,
+    read_target,
+    read_weights,
+    row_weights,
+    stored,
+)
 
 ClassWeight = dict[Any, float] | Literal["balanced"] | None
 
@@ -114,6 +123,11 @@ class AbstractEstimator(BaseEstimator):
     def _names(self) -> Any:
         """The names of the model's columns."""
         return getattr(self, "feature_names_in_", None)
+
+    def _as_fitted(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
+        """The features, labels and weights as `model_` got them, for `summary`."""
+        x = self._features(X, reset=False)
+        return x, read_target(y), read_weights(sample_weight, x.shape[0])
 
     # Predicting
 
@@ -212,6 +226,11 @@ class AbstractClassifier(LinearMixin, ClassifierMixin, AbstractEstimator):
         self._fit((x.shape[1], len(classes)), x, codes, weight)
         self.classes_ = classes
         return self
+
+    def _as_fitted(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
+        codes = positions(y, self.classes_)
+        weight = row_weights(sample_weight, self.class_weight, self.classes_, codes)
+        return self._features(X, reset=False), codes, weight
 
     def predict(self, X: Any) -> np.ndarray:
         """The label of highest score, with ties going to the later class."""

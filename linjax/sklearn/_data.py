@@ -69,6 +69,15 @@ def read_labels(y: Any) -> tuple[np.ndarray, np.ndarray]:
     return classes, codes
 
 
+def positions(y: Any, classes: np.ndarray) -> np.ndarray:
+    """Each label's position in `classes`."""
+    found, codes = read_labels(y)
+    position = {label: k for k, label in enumerate(classes.tolist())}
+    if unknown := [label for label in found.tolist() if label not in position]:
+        raise ValueError(f"y holds {unknown}, but the classes are {list(position)}.")
+    return np.array([position[label] for label in found.tolist()], np.intp)[codes]
+
+
 def read_weights(sample_weight: Any, size: int) -> np.ndarray | None:
     """A weight for each of `size` rows."""
     if sample_weight is None:

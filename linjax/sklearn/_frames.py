@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils.validation import check_array, validate_data
 
+from .._data.inputs import is_missing
 from .._data.names import column_names, listed
 
 # Whole numbers below this size are counted and not sorted: a sort takes as long as a closed form.
@@ -69,12 +70,6 @@ def distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
                 found = (np.flatnonzero(present) + int(low)).astype(values.dtype)
                 return found, shifted if present.all() else (present.cumsum() - 1)[shifted]
     return np.unique(values, return_inverse=True)
-
-
-def is_missing(value: Any) -> bool:
-    """Whether a value is None, NaN, NaT or pandas' NA."""
-    same = value == value
-    return value is None or not (isinstance(same, bool | np.bool_) and same)
 
 
 def _answers(column: Any) -> tuple[list[Any], np.ndarray]:

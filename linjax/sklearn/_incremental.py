@@ -13,7 +13,7 @@ from .._data.rows import AbstractRows, add
 from .._fitting.moments import Moments
 from .._numerics.moments import Sums, class_sums, merge
 from ._base import AbstractClassifier
-from ._data import read_labels, row_weights, stored
+from ._data import positions, read_labels, row_weights, stored
 
 # How many roundings the eigenvalues of a scatter may be off by.
 _ROUNDINGS = 32
@@ -57,7 +57,7 @@ class AbstractIncremental(AbstractClassifier):
             raise ValueError('class_weight="balanced" needs all the rows at once. Give it a dict.')
         x = self._features(X, reset=not hasattr(self, "classes_"))
         classes = self._all_classes(classes)
-        codes = _positions(y, classes)
+        codes = positions(y, classes)
         weight = row_weights(sample_weight, self.class_weight, classes, codes)
         with self._core(x64=True):
             model = self._unfitted(x.shape[1], len(classes))
@@ -132,15 +132,6 @@ class AbstractClosedForm(AbstractIncremental):
 def _sums_and_solution(rows: AbstractRows, model: Any, keywords: Any) -> tuple[Sums, Solution]:
     sums = class_sums(rows, model.num_classes, model._scatter)
     return sums, model._from_sums(sums, rows, **model._resolve(rows, keywords))
-
-
-def _positions(y: Any, classes: np.ndarray) -> np.ndarray:
-    """Each label's position in `classes`."""
-    found, codes = read_labels(y)
-    position = {label: k for k, label in enumerate(classes.tolist())}
-    if unknown := [label for label in found.tolist() if label not in position]:
-        raise ValueError(f"y holds {unknown}, but the classes are {list(position)}.")
-    return np.array([position[label] for label in found.tolist()], np.intp)[codes]
 
 
 def _equivalent_rows(moments: Moments, rounding: float) -> tuple[np.ndarray, ...]:

@@ -1,0 +1,126 @@
+"""Check that a fit is the maximum of its likelihood, and find that maximum in float64.
+
+A float32 parameter can be further from it than a standard error is, when the counts are large.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from .._backend import epsilon
+from .._convex.family import Point
+from .._convex.problem import predictor
+from .._core.model import Options
+from .._core.running import report
+from .._core.solution import Status, code, is_failure
+from .._data.rows import AbstractRows, Block
+from .._fitting.solve import fit
+from . import likelihood
+from .frame import Frame
+from .information import Inverse, Totals, centred, flat, information, parameters, unflat
+from .objective import Objective, at_point, head_of, point_of, with_head
+
+# A fit is at the optimum if Newton's step gains under this much log-likelihood, held between these
+# shares of the loss, beside what the rounding of its parameters costs.
+_LEAST_GAIN, _SHARES = 1e-4, (5e-8, 5e-7)
+# On separable rows, a step that gains nothing still moves some score by about 1.
+_FAR = 0.1
+# After a step that moves a score by more than this, the Hessian is measured again.
+_STALE = 1e-4
+# A Hessian with a variance inflation factor past this may be singular.
+_SINGULAR = 1e10
+
+
+class Fit(NamedTuple):
+    """Weighted sums over the rows of the loss, its least value and Pearson's squared residual;
+    and the number of rows that have any weight.
+    """
+
+    loss: float
+    least: float
+    pearson: float
+    live: float
+
+
+class Optimum(NamedTuple):
+    """The point that Newton's method reaches from a fit, and what was measured there.
+
+    Attributes:
+        near: Whether the fit was at that point, up to its rounding.
+        steady: Whether the steps and the Hessian rule out separable outcomes.
+    """
+
+    point: Point
+    frame: Frame
+    totals: Totals
+    inverse: Inverse
+    fit: Fit
+    near: bool
+    steady: bool
+
+
+def optimum(rows: AbstractRows, objective: Objective, frame: Frame) -> Optimum:
+    """Take Newton's step from the objective's point, and a second if that changes the Hessian."""
+    first, moved = _step(rows, objective, frame)
+    if not (first.near and moved > _STALE) or objective.family.quadratic:
+        return first
+    second = _step(rows, objective._replace(point=first.point), first.frame)[0]
+    return second if second.near else first._replace(steady=False)
+
+
+def _step(rows: AbstractRows, objective: Objective, frame: Frame) -> tuple[Optimum, float]:
+    """The result of one step, and the most that it moves a row's score."""
+    family, point = objective.family, objective.point
+    frame, totals, inverse = information(rows, objective, frame)
+    half = inverse.root @ flat(totals.gradient, family.extras)
+    step = unflat(-half @ inverse.root, point.shape[1], family.extras)
+    change = parameters(frame, step, family.extras)
+    end = objective._replace(point=point + change)
+    fitted, moved = rows.reduce(_at_end, _merge, end, frame, change)
+
+    # The parameters' own rounding moves the scores by this much.
+    sizes = np.abs(frame.center) + frame.scale
+    rounding = 4 * epsilon() * np.abs(point) @ np.append(sizes, 1)
+    allowed = abs(totals.loss) * np.clip(_LEAST_GAIN / totals.weight, *_SHARES)
+    near = half @ half / 2 <= allowed + totals.curvatures @ rounding**2 / 2
+    steady = family.quadratic or (moved < _FAR and inverse.inflation < _SINGULAR)
+    return Optimum(end.point, frame, totals, inverse, Fit(*fitted), near, steady), moved
+
+
+def _at_end(block: Block, end: Objective, frame: Frame, change: Point) -> tuple[Any, Any]:
+    family, (x, scores), weight = end.family, centred(end, frame, block), block.weight
+    pearson = likelihood.pearson(family, scores, block) if likelihood.is_dispersed(family) else 0
+    each = family(scores, block), likelihood.least_losses(family, block), pearson
+    change = np.column_stack([change[:, :-1], change[:, -1] + change[:, :-1] @ frame.center])
+    moved = np.abs(predictor(change, x, family.extras)).max()
+    return np.array([*((part * weight).sum() for part in each), (weight > 0).sum()]), moved
+
+
+def _merge(a: tuple, b: tuple) -> tuple[Float[np.ndarray, " 4"], float]:
+    return a[0] + b[0], np.maximum(a[1], b[1])
+
+
+def require_optimum(found: Optimum, rows: AbstractRows, model: Any, keywords: dict) -> None:
+    """Raise unless `found` is the optimum that the model was at."""
+    if found.near and found.steady:
+        return
+    # Only a fit can tell whether there is an optimum at all.
+    head = head_of(model)
+    solution = fit(rows, with_head(model, at_point(head, 0 * point_of(head))), Options(), keywords)
+    if is_failure(solution.status):
+        report(solution, model._schema, rows)
+    if code(solution.status) == code(Status.separable):
+        named = dataclasses.replace(solution, model=model._named(rows.names or model.feature_names))
+        raise ValueError(
+            "The outcomes are separable, wholly or in part, so the likelihood has no maximum and "
+            "there are no standard errors. Drop or merge the features that separate them."
+            + named._name_columns(())
+        )
+    if not found.near:
+        raise ValueError(
+            "The model is not the unpenalised optimum for these rows, so standard errors don't "
+            "apply. Fit it with solve and no penalty, and give summary the same rows, weights and "
+            "offset."
+        )
