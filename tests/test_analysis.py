@@ -162,6 +162,12 @@ def test_weighted_leave_one_out_equals_refits(family, x, y, l2):
     assert_allclose(scores, refits(model, x, y, l2, sample_weight=weight), rtol=5e-5, atol=5e-5)
 
 
+@pytest.mark.parametrize(("x", "y"), [(X + 2, Y), (WIDE + 2, WIDE_Y)], ids=["tall", "wide"])
+def test_leave_one_out_without_a_bias_equals_refits(x, y):
+    model = LEAST_SQUARES(x.shape[1], 3, use_bias=False)
+    assert_allclose(lj.leave_one_out(model, x, y, l2=0.5), refits(model, x, y, 0.5), atol=2e-5)
+
+
 TALL, TALL_Y = blobs(40, 4, 3, shift=1.0)
 UNEVEN, OFFSET = np.arange(120) % 4 * 0.7, np.sin(np.arange(120))
 
@@ -175,10 +181,23 @@ UNEVEN, OFFSET = np.arange(120) % 4 * 0.7, np.sin(np.arange(120))
         (lj.LogisticRegression(4, 2, use_bias=False), TALL, TALL_Y == 1, [0, 1, 0.1, 5], {}),
         (lj.GLM(4, family="probit"), TALL, TALL_Y == 1, 0.01, {"offset": OFFSET}),
         (lj.GLM(4, family="poisson"), TALL, TALL_Y, 0.0, {"sample_weight": UNEVEN}),
+        (lj.OrdinalRegression(4, 3), TALL, TALL_Y, 0.01, {}),
+        (lj.GLM(4, family="gamma"), TALL, TALL_Y + 0.5, 0.01, {}),
         (lj.LogisticRegression(30, 3), WIDE, WIDE_Y, 2.0, {}),
         (lj.LogisticRegression(30, 3, use_bias=False), WIDE + 1, WIDE_Y, 2.0, {}),
     ],
-    ids=["logit", "softmax", "weights", "no-bias", "offset", "poisson", "wide", "wide-no-bias"],
+    ids=[
+        "logit",
+        "softmax",
+        "weights",
+        "no-bias",
+        "offset",
+        "poisson",
+        "ordinal",
+        "gamma",
+        "wide",
+        "wide-no-bias",
+    ],
 )
 def test_one_newton_step_goes_most_of_the_way_to_each_refit(model, x, y, l2, each):
     offset = each.get("offset", 0 * y)[:, None]

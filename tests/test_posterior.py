@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 import statsmodels.api as sm
@@ -196,6 +197,43 @@ def test_the_evidence_is_differentiable_through_the_fit(x64):
     assert_allclose(slopes @ change, expected, rtol=1e-6)
 
 
+@pytest.mark.parametrize("factored", [False, True])
+def test_a_loss_of_ones_own_has_the_posterior_of_the_built_in_one(factored):
+    model = lj.LinearClassifier(4, 3, row_loss=optax.softmax_cross_entropy_with_integer_labels)
+    found, expected = (laplace(m, X, Y, None, factored, l2=0.05) for m in (model, SOFTMAX))
+    assert_allclose(found.covariance, expected.covariance, atol=1e-5)
+    assert_allclose(found.log_evidence, expected.log_evidence, rtol=1e-5)
+    assert_allclose(found.predict_proba(X), expected.predict_proba(X), atol=1e-5)
+
+
+def test_squared_losses_have_the_hessian_of_their_active_rows():
+    ridge = np.diag([0, 6, 6, 6, 6])
+    found = laplace(lj.LeastSquaresClassifier(4, 3), X, Y, l2=0.05)
+    expected = np.kron(np.eye(3), np.linalg.inv(2 * DESIGN.T @ DESIGN + ridge))
+    assert_allclose(found.covariance, expected, atol=1e-8)
+    found = laplace(lj.LinearClassifier(4, 2, row_loss=lj.losses.squared_hinge), X, BINARY, l2=0.05)
+    active = DESIGN[(2 * BINARY - 1) * (DESIGN @ np.asarray(found.mean)) < 1]
+    assert_allclose(found.covariance, np.linalg.inv(2 * active.T @ active + ridge), atol=1e-8)
+
+
+def test_a_gamma_posterior_estimates_its_dispersion():
+    y = np.exp(X[:, 0] / 3) * np.random.default_rng(0).gamma(5, size=120)
+    found = laplace(lj.GLM(4, family="gamma"), X, y)
+    peer = sm.GLM(y, DESIGN, sm.families.Gamma(sm.families.links.Log())).fit(method="newton")
+    assert_allclose(found.covariance, peer.cov_params(), rtol=1e-5, atol=1e-9)
+    volume = np.linalg.slogdet(2 * np.pi * peer.cov_params())[1] / 2
+    assert_allclose(found.log_evidence, peer.llf + volume, rtol=1e-6)
+
+
+def test_an_ordinal_posterior_has_the_covariance_of_summary_and_the_mean_of_its_samples():
+    y = np.digitize(X[:, 0] + np.random.default_rng(0).logistic(size=120), [-1, 0.5, 2])
+    found = laplace(lj.OrdinalRegression(4, 4), X, y)
+    assert_allclose(found.covariance, lj.summary(found.model, X, y).covariance, atol=1e-6)
+    models = jax.tree.map(np.asarray, found.sample(jax.random.key(0), 20_000))
+    below = special.expit(models.thresholds[..., None] - models.weight @ (3 * X[:5].T)).mean(0)
+    assert_allclose(np.cumsum(found.predict_proba(3 * X[:5]), 1)[:, :-1], below.T, atol=3e-3)
+
+
 def test_it_prints_briefly_and_reads_frames_by_name():
     frame = pd.DataFrame(X, columns=["<b>", "b", "c", "d"])
     found = laplace(SOFTMAX, frame, Y, l2=0.05)
@@ -216,5 +254,5 @@ def test_what_has_no_laplace_approximation_is_refused():
         lj.posterior(SOFTMAX, X, Y, dispersion=0)
     with pytest.raises(ValueError, match="not positive definite"):
         lj.posterior(jax.tree.map(lambda a: np.nan * np.asarray(a), SOFTMAX), X, Y)
-    with pytest.raises(TypeError, match="not classes"):
+    with pytest.raises(TypeError, match="no probabilities"):
         laplace(lj.GLM(4, family="poisson"), X, Y).predict_proba(X)

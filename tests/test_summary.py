@@ -12,6 +12,7 @@ import statsmodels.api as sm
 from data import blobs, mixing, reference, reference_path
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse, special, stats
+from statsmodels.miscmodels.ordinal_model import OrderedModel
 
 import linjax as lj
 import linjax.sklearn
@@ -118,6 +119,64 @@ def test_agrees_with_statsmodels(model, peer, response, robust):
     fitted = peer(1.0 * response, DESIGN).fit(disp=0, cov_type="cluster", cov_kwds=groups)
     assert_allclose(table.stderr, fitted.bse.T, rtol=2e-5)
     assert_allclose(table.interval, fitted.conf_int(0.2), atol=5e-5)
+
+
+RNG, LOG = np.random.default_rng(2), sm.families.links.Log()
+MEAN, OFFSET = np.exp(0.5 + X[:, 0] / 3), np.sin(np.arange(180)) / 2
+AMOUNTS, COUNTS = MEAN * RNG.gamma(4, 0.25, 180), RNG.poisson(MEAN * RNG.gamma(2, 0.5, 180))
+
+
+@pytest.mark.parametrize(
+    ("family", "peer", "response"),
+    [
+        ("cloglog", sm.families.Binomial(sm.families.links.CLogLog()), BINARY),
+        ("gamma", sm.families.Gamma(LOG), AMOUNTS),
+        (lj.losses.tweedie(1.5), sm.families.Tweedie(LOG, 1.5), COUNTS * AMOUNTS),
+        (lj.losses.tweedie(1.8), sm.families.Tweedie(LOG, 1.8), MEAN + AMOUNTS / 3),
+        (lj.losses.tweedie(1), sm.families.Tweedie(LOG, 1), COUNTS + 1),
+        (lj.losses.tweedie(3), sm.families.InverseGaussian(LOG), AMOUNTS),
+        (lj.losses.negative_binomial(0.5), sm.families.NegativeBinomial(alpha=0.5), COUNTS),
+    ],
+    ids=["cloglog", "gamma", "compound", "many-terms", "quasi", "inverse", "negative-binomial"],
+)
+def test_other_families_agree_with_statsmodels(family, peer, response):
+    model, peer = lj.GLM(4, family=family), sm.GLM(1.0 * response, DESIGN, peer, offset=OFFSET)
+    table, fitted = summarise(model, X, response, offset=OFFSET), peer.fit(tol=1e-14)
+    assert_allclose(table.coef, fitted.params, atol=2e-6)
+    assert_allclose(table.covariance, fitted.cov_params(), rtol=2e-5, atol=1e-8)
+    assert_allclose(table.p_value, fitted.pvalues, rtol=2e-3)
+    assert_allclose(
+        [table.dispersion, table.deviance, table.null_deviance, table.log_likelihood],
+        [fitted.scale, fitted.deviance, fitted.null_deviance, fitted.llf],
+        rtol=1e-6,
+    )
+    fitted = peer.fit(tol=1e-14, cov_type="cluster", cov_kwds={"groups": GROUPS})
+    table = summarise(model, X, response, clusters=GROUPS, offset=OFFSET)
+    assert_allclose(table.stderr, fitted.bse, rtol=2e-5)
+
+
+def test_the_test_of_a_gamma_model_scales_the_fall_in_deviance():
+    tables = [summarise(lj.GLM(d, family="gamma"), X[:, :d], AMOUNTS) for d in (1, 4)]
+    part, full = (sm.GLM(AMOUNTS, DESIGN[:, :d], sm.families.Gamma(LOG)).fit() for d in (2, 5))
+    expected = (part.deviance - full.deviance) / full.scale, 3
+    assert_allclose(lj.likelihood_ratio(*tables)[:2], expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("robust", [False, True])
+def test_ordinal_regression_agrees_with_statsmodels(robust):
+    grades = np.minimum(COUNTS, 3)
+    table = summarise(lj.OrdinalRegression(4, 4), X, grades, robust)
+    peer = OrderedModel(grades, X, distr="logit")
+    fitted = peer.fit(method="newton", disp=0, cov_type="HC0" if robust else "nonrobust")
+    # Its parameters are the weights, the first threshold and the logarithms of the gaps.
+    slopes = np.tri(3) * np.r_[1, np.exp(fitted.params[5:])]
+    change = np.block([[np.zeros((3, 4)), slopes], [np.eye(4), np.zeros((4, 3))]])
+    assert table.names[:4] == ("0|1", "1|2", "2|3", "x0")
+    assert_allclose(table.coef, np.r_[slopes @ [fitted.params[4], 1, 1], fitted.params[:4]], 1e-5)
+    assert_allclose(table.covariance, change @ fitted.cov_params() @ change.T, 1e-4, 1e-6)
+    assert_allclose([table.aic, table.null_deviance], [fitted.aic, -2 * fitted.llnull], rtol=1e-8)
+    with pytest.raises(ValueError, match="Class 1 has no rows"):
+        summarise(lj.OrdinalRegression(4, 4), X, np.where(grades == 1, 0, grades))
 
 
 def test_weights_are_counts_unless_the_errors_are_robust():

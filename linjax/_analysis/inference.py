@@ -11,10 +11,14 @@ import scipy.special
 from jaxtyping import Bool
 
 from .._backend import epsilon, is_eager, on_host
+from .._convex.family import AbstractFamily
 from .._core.running import report, run
 from .._data.names import aligned
+from .._data.rows import AbstractRows
 from .._data.schema import Classes
 from .._data.sharded import gathered
+from .._models.families import CumulativeLogit, Softmax
+from .._models.linear import class_weights
 from .._numerics.moments import Sums
 from .._numerics.whitening import Whitening
 from . import likelihood, sandwich
@@ -86,12 +90,12 @@ def summary(
         keywords |= {k: v for k, v in estimator._keywords().items() if k in model._keywords}
         classes, precision = getattr(estimator, "classes_", None), estimator._core()
     head = head_of(model)
-    family = likelihood.name_of(head)
-    # The table needs float64, which only the host is sure to have.
-    X, y, sample_weight, keywords["offset"] = (
-        np.asarray(gathered(a)) if isinstance(a, jax.Array) else a
-        for a in (aligned(X, model.feature_names), y, sample_weight, keywords.get("offset"))
-    )
+    family, parameter = likelihood.name_of(head)
+    if classes is None and isinstance(labels := head._schema.labels, Classes):
+        classes = np.arange(labels.count)
+    classes = None if classes is None else tuple(classes.tolist())
+    X, y, sample_weight = map(_to_host, (aligned(X, model.feature_names), y, sample_weight))
+    keywords = {name: _to_host(value) for name, value in keywords.items()}
     with precision, on_host():
         rows, checked = model._read(X, y, sample_weight, keywords)
         if np.any(checked["l2"]) or checked.get("l1") is not None:
@@ -101,7 +105,7 @@ def summary(
             )
         if feature_names is None and head is model:
             feature_names = _names_of(X, rows.names or model.feature_names)
-        names = term_names(head, _read_names(feature_names, head.weight.shape[-1]))
+        names = term_names(head, _read_names(feature_names, head.weight.shape[-1]), classes)
         coef, covariance, facts = run(_estimate, rows, model, checked, robust, clusters)
 
     freedom = facts.pop("freedom")
@@ -109,8 +113,6 @@ def summary(
     margin = -scipy.special.stdtrit(freedom, (1 - level) / 2) * stderr
     with np.errstate(all="ignore"):  # An exact fit has no error, and a ratio may overflow.
         z, ratio = coef / stderr, np.exp(coef) if family in RATIOS else np.full_like(coef, np.nan)
-    if classes is None and isinstance(labels := head._schema.labels, Classes):
-        classes = np.arange(labels.count)
     return Summary(
         names=names,
         coef=coef,
@@ -125,10 +127,16 @@ def summary(
         freedom=freedom,
         covariance=covariance,
         level=float(level),
-        classes=None if classes is None else tuple(classes.tolist()),
+        classes=classes,
+        _parameter=parameter,
         _intercepts=len(names) - head.weight.shape[-1],
         **facts,
     )
+
+
+def _to_host(value: Any) -> Any:
+    """The table needs float64, which only the host is sure to have."""
+    return np.asarray(gathered(value)) if isinstance(value, jax.Array) else value
 
 
 def _names_of(X: Any, read: tuple[str, ...] | None) -> Iterable[Any] | None:
@@ -149,61 +157,54 @@ def _estimate(
     given: Any, model: Any, keywords: dict, robust: Any, clusters: Any
 ) -> tuple[np.ndarray, np.ndarray, dict[str, Any]]:
     """The coefficients, their covariance, and the numbers that describe the whole fit."""
-    head, plain = head_of(model), not robust and clusters is None
-    objective = objective_of(head, keywords)
-    family, rows = objective.family, head_rows(model, given)
-    sums, whitening = moments(rows, 0.0, objective.use_bias, "preconditioner")
-    frame = report(frame_of(sums, whitening, objective.use_bias), model._schema, given).model
+    head, rows = head_of(model), head_rows(model, given)
+    objective, plain = objective_of(head, rows, keywords), not robust and clusters is None
+    family, use_bias = objective.family, objective.use_bias
+    sums, whitening = moments(rows, 0.0, use_bias, "preconditioner")
+    frame = report(frame_of(sums, whitening, use_bias), model._schema, given).model
     codes = None if clusters is None else sandwich.read_clusters(clusters, given.known_size)
     if not np.isfinite(objective.point).all():
         raise ValueError("The model's parameters are not finite: its fit failed.")
+    labels = likelihood.without_features(given.in_double()).retained()
+    _require_classes(labels, family)
     rows: Any = head_rows(model, given.in_double())
-    measured = objective._replace(family=likelihood.with_expected(family) if plain else family)
-    found = optimum(rows, measured, frame)
+    found = optimum(rows, objective, frame, likelihood.for_errors(family) if plain else family)
     require_optimum(found, given, model, keywords)
-    frame, totals, root = found.frame, found.totals, found.inverse.root
-    objective, present = objective._replace(point=found.point), totals.counts > 0
-    if not present[0]:
-        raise ValueError("Class 0 is the reference, but has no rows. Renumber the classes.")
 
-    outputs = present.sum() - family.shift_invariant - family.extras
-    rank, total = int(outputs * frame.rank + family.extras), float(totals.weight)
-    loss, least, pearson, live = found.fit
-    dispersion, dispersed = 1.0, likelihood.is_dispersed(family)
-    if dispersed:
-        dispersion = pearson / _spare_rows(total, rank) if plain else np.nan
-        # Weights that are not counts have no scale, so the rows themselves are counted.
-        count = total if robust != True else live  # noqa: E712
-        dispersion = pearson / total * count / (count - rank) if count > rank else dispersion
+    present, total = found.totals.counts > 0, float(found.totals.weight)
+    functions = present.sum() - family.shift_invariant - family.extras
+    rank = int(functions * frame.rank + family.extras)
+    # Weights that are not counts have no scale, so then the rows themselves are counted.
+    size = total if plain or robust == "counts" else found.fit.live
+    dispersed = likelihood.is_dispersed(family)
+    dispersion = found.fit.pearson / total * size / _spare_rows(size, rank) if dispersed else 1.0
 
     def shown(points: np.ndarray) -> np.ndarray:
-        if family.shift_invariant:
-            points = points[..., 1:, :] - points[..., :1, :]
-        return shown_terms(head, points)
+        against_first = points[..., 1:, :] - points[..., :1, :]
+        return shown_terms(head, against_first if family.shift_invariant else points)
 
+    root, objective, count = found.inverse.root, objective._replace(point=found.point), None
     response = unflat(root, found.point.shape[1], family.extras)
-    response = shown(parameters(frame, response, family.extras)).reshape(len(root), -1)
-    count = None
+    response = shown(parameters(found.frame, response, family.extras)).reshape(len(root), -1)
     if plain:
         covariance = response.T @ response * dispersion
     else:
         if codes is None:
-            middle = sandwich.row_products(rows, objective, frame, 1 if robust == "counts" else 2)
+            middle = sandwich.row_products(rows, objective, found.frame, robust == "counts")
         else:
-            middle, count = sandwich.cluster_products(rows, objective, frame, codes)
-            if count < 2:
-                raise ValueError("Errors robust to clusters need at least two clusters.")
-            size = total if robust == "counts" else live
+            middle, count = sandwich.cluster_products(rows, objective, found.frame, codes)
             middle *= count / (count - 1) * (size - 1) / _spare_rows(size, rank)
         response = root.T @ response
         covariance = response.T @ middle @ response
-
-    unknown = np.where(_identified(sums, whitening) & present[:, None], 0, np.nan)
-    coef = shown(found.point + unknown)
-    coef = coef if family.shift_invariant else coef[0]
+    coef = shown(np.where(_identified(sums, whitening) & present[:, None], found.point, np.nan))
     covariance = (covariance + covariance.T) / 2 + 0 * np.outer(coef, coef)
     np.fill_diagonal(covariance, np.maximum(np.diag(covariance), 0))
-    null_loss, log_likelihood = likelihood.of_labels(given, family, found.point, loss, dispersion)
+
+    loss, least = found.fit.loss, found.fit.least
+    null_loss = total * likelihood.null_loss(labels, family, len(found.point))
+    # The Gaussian likelihood is taken at the variance that maximises it.
+    scale = 2 * loss / total if family.quadratic else dispersion
+    log_likelihood = likelihood.log_likelihood(labels, family, loss, scale) if scale else math.inf
     facts = {
         "deviance": float(2 * max(loss - least, 0)),
         "null_deviance": float(2 * max(null_loss - least, 0)),
@@ -214,7 +215,19 @@ def _estimate(
         "freedom": total - rank if plain and family.quadratic else math.inf,
         "clusters": count,
     }
-    return coef, covariance, facts
+    return coef if family.shift_invariant else coef[0], covariance, facts
+
+
+def _require_classes(labels: AbstractRows, family: AbstractFamily) -> None:
+    """Raise if a class has no rows, and the coefficients are measured from it."""
+    if isinstance(family, Softmax | CumulativeLogit):
+        absent = np.flatnonzero(class_weights(labels, family.num_classes) == 0)
+        if len(absent) and isinstance(family, CumulativeLogit):
+            raise ValueError(
+                f"Class {absent[0]} has no rows to place a threshold. Renumber the classes."
+            )
+        if 0 in absent:
+            raise ValueError("Class 0 is the reference, but has no rows. Renumber the classes.")
 
 
 def _spare_rows(total: float, rank: int) -> float:

@@ -103,7 +103,7 @@ class Totals(NamedTuple):
     """Weighted sums over the rows. A row's curvature is the trace of its Hessian in the scores.
 
     Attributes:
-        counts: Each class's weight if the loss is `shift_invariant`, and else 1.
+        counts: The weight of each output's class. An output whose class has no rows is left out.
         curvatures: Of each output.
         drift: Of the features less the frame's centre, times the curvature.
         moments: Of the products of the terms, times the curvature.
@@ -119,8 +119,10 @@ class Totals(NamedTuple):
     hessian: Matrix
 
 
-Measure = Callable[[AbstractFamily, Derivatives, Array, Terms], tuple[Array, Matrix]]
-"""From a block's derivatives, weights and terms, its `moments` and its `hessian`."""
+Measure = Callable[[AbstractFamily, Derivatives, Array, Terms], tuple[Scores, Array, Matrix]]
+"""From a block's derivatives, weights and terms: the diagonals of its rows' weighted Hessians, its
+`moments` and its `hessian`.
+"""
 
 
 def centred(objective: Objective, frame: Frame, block: Block) -> tuple[Array, Scores]:
@@ -136,25 +138,28 @@ def centred(objective: Objective, frame: Frame, block: Block) -> tuple[Array, Sc
 def _totals(block: Block, objective: Objective, frame: Frame, measure: Measure) -> Totals:
     family, (x, scores) = objective.family, centred(objective, frame, block)
     z, found = frame.centred_terms(x), family.derivatives(scores, block)
-    outputs = len(found.slope)
-    curvatures = weighted(family.diagonal(found.curvature), block.weight)
-    slopes, curvature = weighted(found.slope, block.weight), curvatures[: outputs - family.extras]
-    curvature = curvature.sum(0, keepdims=True)
-    is_weighted = xp.arange(outputs)[:, None] < outputs - family.extras
+    curvatures, moments, hessian = measure(family, found, block.weight, z)
+    slopes, count = weighted(found.slope, block.weight), len(scores) - family.extras
+    counts = xp.ones(len(scores))
+    if family.extras:  # A gap between thresholds belongs to a class.
+        counts = xp.append(1, (indicators(block, len(scores) + 1) @ block.weight)[1:-1])
+    elif count > 1:
+        counts = indicators(block, count) @ block.weight
     return Totals(
         weighted(found.loss, block.weight).sum(),
         block.weight.sum(),
-        indicators(block, outputs) @ block.weight if family.shift_invariant else xp.ones(outputs),
+        counts,
         curvatures.sum(1),
-        combine(curvature, x)[0],
-        xp.where(is_weighted, slopes @ z.T, slopes.sum(1, keepdims=True)),
-        *measure(family, found, block.weight, z),
+        combine(curvatures[:count].sum(0, keepdims=True), x)[0],
+        xp.where(xp.arange(len(scores))[:, None] < count, slopes @ z.T, slopes.sum(1)[:, None]),
+        moments,
+        hessian,
     )
 
 
 def _whole_hessian(
     family: AbstractFamily, found: Derivatives, weight: Array, z: Terms
-) -> tuple[Array, Matrix]:
+) -> tuple[Scores, Array, Matrix]:
     hessians, extras = weighted(row_hessians(family, found), weight), family.extras
     parts = []
     for k, terms in _groups(z, len(hessians), extras):
@@ -166,7 +171,7 @@ def _whole_hessian(
     count, size = parts[0].shape[:2]
     blocks = parts[0][..., : count * size].reshape(count, size, count, size)
     hessian = xp.concatenate([part.reshape(-1, part.shape[-1]) for part in parts])
-    return xp.trace(blocks, axis1=0, axis2=2), hessian
+    return xp.diagonal(hessians).T, xp.trace(blocks, axis1=0, axis2=2), hessian
 
 
 def measured(

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from jaxtyping import Array, Float
 
-from .._backend import xp
+from .._backend import scan, xp
 from .._convex.family import AbstractFamily, Derivatives
 from .._convex.problem import weighted
 from .._data.design import gram
 from .._data.rows import AbstractRows
+from .._models.user_loss import UserLoss
 from .._numerics.cholesky import diagonal, diagonal_matrix, inverse_factor
 from .._numerics.eigen import eigh
 from .frame import Frame
@@ -60,11 +61,21 @@ def kronecker(
 
 def _factors(
     family: AbstractFamily, found: Derivatives, weight: Array, z: Terms
-) -> tuple[Array, Array]:
-    """A block's `A` and `G`."""
-    diagonals = family.diagonal(found.curvature)
-    by_output = diagonal_matrix(weighted(diagonals, weight).sum(1))
-    if family.shift_invariant:
-        coupled = gram(family.coupling(found.curvature).T, weight)
-        by_output = xp.where(xp.eye(len(coupled), dtype=bool), by_output, -coupled)
-    return gram(z.T, weight * xp.maximum(diagonals.sum(0), 0)), by_output
+) -> tuple[Array, Array, Array]:
+    """The `Measure` of a block's `A` and `G`."""
+    if isinstance(family, UserLoss):  # Only its products are exact.
+        units = xp.eye(len(found.slope), dtype=z.dtype)
+
+        def column(_: None, unit: Array) -> tuple[None, tuple[Array, Array]]:
+            change = xp.broadcast_to(unit[:, None], found.slope.shape)
+            product = weighted(family.times(found.curvature, change), weight)
+            return None, (unit @ product, product.sum(1))
+
+        diagonals, by_output = scan(column, None, units)[1]
+    else:
+        diagonals = weighted(family.diagonal(found.curvature), weight)
+        by_output = diagonal_matrix(diagonals.sum(1))
+        if family.shift_invariant:
+            coupled = gram(family.coupling(found.curvature).T, weight)
+            by_output = xp.where(xp.eye(len(coupled), dtype=bool), by_output, -coupled)
+    return diagonals, gram(z.T, xp.maximum(diagonals.sum(0), 0)), by_output

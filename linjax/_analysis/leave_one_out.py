@@ -14,6 +14,7 @@ from .._core.solution import Solution
 from .._data.design import finite_rows, gram, zeroed
 from .._data.rows import AbstractRows, Block
 from .._fitting.solve import fit, with_keywords_checked
+from .._models.convex import AbstractConvexModel
 from .._models.lda import LinearDiscriminantAnalysis
 from .._models.least_squares import LeastSquaresClassifier
 from . import rank_one
@@ -30,8 +31,8 @@ from .information import (
 )
 from .leverage import narrowed
 from .objective import (
-    CONVEX,
     Objective,
+    extras_of,
     head_of,
     head_rows,
     objective_of,
@@ -68,7 +69,9 @@ def leave_one_out(
         ```
     """
     head = head_of(model)
-    if not isinstance(head, (LeastSquaresClassifier, LinearDiscriminantAnalysis, *CONVEX)):
+    if not isinstance(
+        head, (LeastSquaresClassifier, LinearDiscriminantAnalysis, AbstractConvexModel)
+    ):
         raise TypeError(
             "leave_one_out takes least squares, LDA and the models of a smooth convex loss, not a "
             f"{type(head).__name__}. Use cross_validate for other models."
@@ -99,7 +102,7 @@ def _leave_one_out(
         if few:
             rows = narrowed(rows, use_bias)
             head = _resized(head, rows.width)
-    if isinstance(head, CONVEX):
+    if isinstance(head, AbstractConvexModel):
         (scores, unsure), solution = _newton_steps(rows, head, keywords, weights)
         head = stop_gradient(solution.model)
     else:
@@ -130,7 +133,7 @@ def _newton_steps(
 ) -> tuple[Updated, Solution]:
     keywords = keywords | {"l2": weights.penalty(keywords["l2"])}
     solution = fit(rows, head, Options(), keywords)
-    objective = objective_of(solution.model, keywords)
+    objective = objective_of(solution.model, rows, keywords)
     family, point, l2, use_bias = objective
     start = frame_of(*moments(*stop_gradient((rows, l2)), use_bias, "preconditioner"), use_bias)
     frame, _, inverse = information(rows, objective, start.model)
@@ -194,10 +197,9 @@ def _with_refits(
 
 
 def _scores(block: Block, head: Any) -> Scores:
-    if not isinstance(head, CONVEX):
+    if not isinstance(head, AbstractConvexModel):
         return head._scores(block.x)
-    point = point_of(head)
-    return shown_scores(head, scores_of(point, block, len(point) - len(head.weight))).T
+    return shown_scores(head, scores_of(point_of(head), block, extras_of(head))).T
 
 
 def _sum_of_scores(block: Block, head: Any) -> Float[Array, " classes"]:

@@ -6,77 +6,130 @@ from typing import Any
 import jax
 from jaxtyping import Array, Float
 
-from .._backend import special, xp
-from .._convex.family import AbstractFamily, Point, Scores
-from .._convex.minimise import minimise
-from .._convex.preparation import Task
-from .._data.rows import AbstractRows, Block, total_weight
-from .._models.families import AbstractBinomial, Gaussian, Softmax
+from .. import losses
+from .._backend import special, stop_gradient, xp
+from .._convex.family import AbstractFamily, Derivatives, Scores
+from .._convex.minimise import Task, minimise
+from .._data.rows import AbstractRows, Block
+from .._models.families import (
+    AbstractBinomial,
+    AbstractLogLink,
+    ComplementaryLogLog,
+    CumulativeLogit,
+    Gamma,
+    Gaussian,
+    Softmax,
+    Tweedie,
+    family,
+)
 from .._models.glm import GLM
 from .._models.logistic import LogisticRegression
+from .._models.ordinal import OrdinalRegression
 from .._numerics.guarded import positive_or_one
+
+# The Tweedie density's series is summed over this many terms to each side of its largest. They are
+# at least a third of its standard deviation apart, and if not adjacent, at most two thirds.
+_TERMS = 24
+
+
+def name_of(head: Any) -> tuple[str, float | None]:
+    """The name of a model's likelihood, and its parameter. `TypeError` if it has none."""
+    if isinstance(head, OrdinalRegression):
+        return "ordinal", None
+    if isinstance(head, GLM) and head._family:
+        return head._family.loss.name, next(iter(head._family.loss.parameters), None)
+    if isinstance(head, LogisticRegression) or getattr(head, "row_loss", 0) is losses.cross_entropy:
+        return "logit" if head.num_classes == 2 else "softmax", None
+    raise TypeError(
+        "summary needs a likelihood: a fitted LogisticRegression, OrdinalRegression or GLM of a "
+        f"built-in family, not this {type(head).__name__}. From a Solution, pass its model. For "
+        "another smooth loss, use posterior."
+    )
 
 
 def is_dispersed(family: AbstractFamily) -> bool:
     """Whether the variance of a response has a factor that the fit leaves unknown."""
-    return isinstance(family, Gaussian)
+    return isinstance(family, Gaussian | Gamma | Tweedie)
 
 
-def constant_term(rows: AbstractRows, family: Any) -> Any:
-    """The negative log-likelihood at a dispersion of 1, less the sum of the losses."""
-    if not hasattr(family, "saturated"):
-        return 0.0
-    return rows.sum(lambda block, family: (family.saturated(block.y) * block.weight).sum(), family)
+@family
+class Expected(AbstractFamily):
+    """A GLM's family with Fisher's information: the curvature where the response is its mean."""
+
+    observed: Any
+
+    def derivatives(self, scores: Scores, block: Block) -> Derivatives:
+        at_mean = block._replace(y=self.observed.mean(scores[0]))
+        curvature = self.observed.derivatives(scores, at_mean).curvature
+        return self.observed.derivatives(scores, block)._replace(curvature=curvature)
+
+
+def for_errors(family: AbstractFamily) -> AbstractFamily:
+    """The family whose curvature gives the usual standard errors, which are statsmodels'."""
+    return Expected(family) if isinstance(family, AbstractLogLink | ComplementaryLogLog) else family
+
+
+def pearson(family: AbstractFamily, scores: Scores, block: Block) -> Float[Array, " rows"]:
+    """Each row's squared residual, over its variance at a dispersion of 1."""
+    _, slope, curvature = Expected(family).derivatives(scores, block)
+    return (slope * slope / positive_or_one(curvature))[0]
 
 
 def least_losses(family: AbstractFamily, block: Block) -> Any:
     """Each row's loss under a parameter of its own. Shares and soft labels have an entropy."""
-    if not isinstance(family, AbstractBinomial | Softmax):
-        return xp.zeros_like(block.weight)
+    if not isinstance(family, AbstractBinomial | Softmax | CumulativeLogit):
+        return 0.0
     shares = family.targets(block)
     return -special.xlogy(shares, shares / positive_or_one(shares.sum(0))).sum(0)
 
 
-def expected_curvature(family: Any, scores: Scores, block: Block) -> Scores:
-    """Fisher's information in a GLM's predictor: the curvature where the response is its mean."""
-    return family.derivatives(scores, block._replace(y=family.mean(scores[0]))).curvature
+def without_features(rows: AbstractRows) -> AbstractRows:
+    """The labels, weights and offsets alone."""
+    return rows.then(lambda block: block._replace(x=xp.zeros((block.x.shape[0], 0))), width=0)
 
 
-def pearson(family: Any, scores: Scores, block: Block) -> Float[Array, " rows"]:
-    """Each row's squared residual over its variance at a dispersion of 1."""
-    slope = family.derivatives(scores, block).slope
-    return (slope * slope / positive_or_one(expected_curvature(family, scores, block)))[0]
-
-
-def name_of(head: Any) -> str:
-    """The name of a model's likelihood. `TypeError` if it has none."""
-    if isinstance(head, LogisticRegression):
-        return "logit" if head.num_classes == 2 else "softmax"
-    if isinstance(head, GLM):
-        return head.family
-    raise TypeError(
-        "summary needs a fitted LogisticRegression, OrdinalRegression or GLM, or a BasisExpansion "
-        f"of one, not {type(head).__name__}. From a Solution, pass its model."
-    )
-
-
-def with_expected(family: AbstractFamily) -> AbstractFamily:
-    """The family whose curvature gives the standard errors."""
-    return family
-
-
-def of_labels(
-    rows: AbstractRows, family: Any, point: Point, loss: float, dispersion: float
-) -> tuple[float, float]:
-    """The least sum of losses with no features, and the log-likelihood of a fit with this `loss`."""
-    rows = rows.in_double().then(_without_features, width=1).retained()
+def null_loss(labels: AbstractRows, family: AbstractFamily, outputs: int) -> float:
+    """The least mean loss of a bias alone, in float64."""
     with jax.enable_x64(True):
-        null = minimise(rows, Task(family, xp.zeros((len(point), 2)), 0.0))
-    total = total_weight(rows)
-    if isinstance(family, Gaussian):  # At the variance that maximises it.
-        return null.loss * total, -total / 2 * (xp.log(4 * math.pi * loss / total) + 1)
-    return null.loss * total, -loss - constant_term(rows, family)
+        return float(minimise(labels, Task(family, xp.zeros((outputs, 1)), 0.0)).loss)
 
 
-def _without_features(block: Block) -> Block:
-    return block._replace(x=xp.zeros((block.x.shape[0], 1)))
+def log_likelihood(rows: AbstractRows, family: AbstractFamily, loss: Any, dispersion: Any) -> Any:
+    """The log-likelihood of a fit that has this sum of losses."""
+    return -loss / dispersion - rows.sum(_constants, family, xp.asarray(dispersion))
+
+
+def _constants(block: Block, family: AbstractFamily, dispersion: Array) -> Float[Array, ""]:
+    return (_constant(family, block.y, dispersion) * block.weight).sum()
+
+
+def _constant(family: Any, y: Array, dispersion: Array) -> Any:
+    """The negative log-likelihood of a response that is at its mean."""
+    if not is_dispersed(family):
+        return family.saturated(y)
+    power, some = getattr(family, "power", 0), y + (y == 0)
+    if power == 1:  # Multiples of the dispersion, of which there is a Poisson count.
+        return losses.poisson.saturated(y / dispersion)
+    if power == 2:
+        return xp.log(some * dispersion) + losses.poisson.saturated(1 / dispersion)
+    if 1 < power < 2:
+        return xp.where(y == 0, 0, _compound_poisson(some, power, dispersion))
+    # The saddlepoint approximation, which is exact for the Gaussian and the inverse Gaussian.
+    return xp.log(2 * math.pi * dispersion * some**power) / 2
+
+
+def _compound_poisson(y: Array, power: float, dispersion: Array) -> Array:
+    """`-log` of the density at its mean `y` of a sum of `j` gamma variables, for a Poisson `j`."""
+    shape, mean = (2 - power) / (power - 1), y ** (2 - power) / ((2 - power) * dispersion)
+    stride = stop_gradient(xp.maximum(xp.floor(xp.sqrt(mean / (1 + shape)) / 1.5), 1))
+    j = stop_gradient(xp.round(mean)) + stride * xp.arange(-_TERMS, _TERMS + 1)[:, None]
+    count = xp.maximum(j, 1)
+
+    def log_poisson(k: Array, rate: Array) -> Array:
+        found = losses.poisson.derivatives(xp.broadcast_to(xp.log(rate), k.shape)[None], k)
+        return -found.loss - losses.poisson.saturated(k)
+
+    # A gamma density of shape `k` at `y` is `k / y` times a Poisson probability of `k`.
+    terms = log_poisson(count, mean) + log_poisson(shape * count, shape * mean)
+    terms = xp.where(j < 1, -xp.inf, terms + xp.log(shape * count * stride / y))
+    return -special.logsumexp(terms, 0)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from .._backend import epsilon
-from .._convex.family import Point
+from .._convex.family import AbstractFamily, Point
 from .._convex.problem import predictor
 from .._core.model import Options
 from .._core.running import report
@@ -61,19 +61,26 @@ class Optimum(NamedTuple):
     steady: bool
 
 
-def optimum(rows: AbstractRows, objective: Objective, frame: Frame) -> Optimum:
-    """Take Newton's step from the objective's point, and a second if that changes the Hessian."""
-    first, moved = _step(rows, objective, frame)
+def optimum(
+    rows: AbstractRows, objective: Objective, frame: Frame, curved: AbstractFamily
+) -> Optimum:
+    """Take Newton's step from the objective's point, and a second if that changes the Hessian.
+
+    The Hessian is that of the family `curved`, whose loss is the objective's.
+    """
+    first, moved = _step(rows, objective, frame, curved)
     if not (first.near and moved > _STALE) or objective.family.quadratic:
         return first
-    second = _step(rows, objective._replace(point=first.point), first.frame)[0]
+    second = _step(rows, objective._replace(point=first.point), first.frame, curved)[0]
     return second if second.near else first._replace(steady=False)
 
 
-def _step(rows: AbstractRows, objective: Objective, frame: Frame) -> tuple[Optimum, float]:
+def _step(
+    rows: AbstractRows, objective: Objective, frame: Frame, curved: AbstractFamily
+) -> tuple[Optimum, float]:
     """The result of one step, and the most that it moves a row's score."""
     family, point = objective.family, objective.point
-    frame, totals, inverse = information(rows, objective, frame)
+    frame, totals, inverse = information(rows, objective._replace(family=curved), frame)
     half = inverse.root @ flat(totals.gradient, family.extras)
     step = unflat(-half @ inverse.root, point.shape[1], family.extras)
     change = parameters(frame, step, family.extras)

@@ -10,7 +10,6 @@ from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from .._backend import dispatched, float_dtype, stop_gradient, xp
-from .._convex.family import AbstractFamily
 from .._convex.problem import scores_of
 from .._core.keywords import in_range
 from .._core.model import require_count
@@ -22,6 +21,7 @@ from .._data.limits import require_room
 from .._data.rows import AbstractRows, Block
 from .._data.schema import Schema
 from .._display import Displayed, Table, abridged
+from .._models.convex import AbstractConvexModel
 from .._models.expansion import on_rows
 from .._models.families import AbstractGLMFamily, Gaussian
 from .._numerics.cholesky import diagonal_matrix
@@ -41,11 +41,11 @@ from .information import (
     unflat,
 )
 from .kronecker import Kronecker, kronecker
-from .likelihood import constant_term, is_dispersed, pearson
+from .likelihood import is_dispersed, log_likelihood, pearson
 from .objective import (
-    CONVEX,
     Objective,
     at_point,
+    extras_of,
     flat_terms,
     head_of,
     head_rows,
@@ -82,7 +82,6 @@ class Posterior(Displayed, eqx.Module):
     model: Any
     log_evidence: Float[Array, ""]
     dispersion: Float[Array, ""]
-    _family: AbstractFamily
     _frame: Frame
     _form: _Whole | Kronecker
     _shift: Float[Array, "outputs terms"]
@@ -126,7 +125,7 @@ class Posterior(Displayed, eqx.Module):
         self, X: ArrayLike, *, offset: ArrayLike | None = None
     ) -> Float[Array, "*batch classes"]:
         """Each class's probability, averaged over the posterior."""
-        predictive.require_classes(head_of(self.model))
+        predictive.require_probabilities(head_of(self.model))
         return self._per_row(_probabilities, X, offset)
 
     @property
@@ -152,14 +151,14 @@ class Posterior(Displayed, eqx.Module):
         self, noise: Float[Array, "count noise"]
     ) -> Float[Array, "count outputs terms"]:
         """Standard normal noise, as deviations of the weights and biases from the fit."""
-        form, terms = self._form, self._shift.shape[1]
+        form, terms, extras = self._form, self._shift.shape[1], extras_of(head_of(self.model))
         noise, shared = noise[:, :-terms], noise[:, None, -terms:]
         if isinstance(form, _Whole):
-            on_terms = unflat(noise @ form.root, terms, self._family.extras)
+            on_terms = unflat(noise @ form.root, terms, extras)
         else:
             independent = noise.reshape(-1, *form.variances.shape) * root(form.variances)
             on_terms = form.outputs @ independent @ form.terms
-        deviations = parameters(self._frame, on_terms, self._family.extras) + shared * self._shift
+        deviations = parameters(self._frame, on_terms, extras) + shared * self._shift
         return deviations * xp.sqrt(self.dispersion)
 
     @dispatched
@@ -231,7 +230,7 @@ def posterior(
         ```
     """
     head = head_of(model)
-    if not isinstance(head, CONVEX):
+    if not isinstance(head, AbstractConvexModel) and getattr(head, "targets", None) != "standard":
         raise TypeError(
             "posterior needs a fit of a smooth convex loss, such as a LogisticRegression or a GLM, "
             f"not a {type(head).__name__}. From a Solution, pass its model."
@@ -259,7 +258,8 @@ def _read_dispersion(value: Any) -> Any:
 def _posterior(
     rows: AbstractRows, model: Any, keywords: dict, dispersion: Any, factored: bool | None
 ) -> tuple[Posterior, Solution[Frame]]:
-    rows, objective = head_rows(model, rows).retained(), objective_of(head_of(model), keywords)
+    rows = head_rows(model, rows).retained()
+    objective = objective_of(head_of(model), rows, keywords)
     family, point, l2, use_bias = objective
     start = frame_of(*moments(*stop_gradient((rows, l2)), use_bias, "preconditioner"), use_bias)
     if factored is None:
@@ -285,9 +285,8 @@ def _posterior(
     # The likelihood and the prior's density at the fit, times the Gaussian's volume.
     scale, precision = 2 * math.pi * dispersion, total * l2
     log_evidence = (
-        -(totals.loss + total * penalty(point[:, :-1], l2)) / dispersion
-        - constant_term(rows, family)
-        - total * xp.log(dispersion) / 2
+        log_likelihood(rows, family, totals.loss, dispersion)
+        - total * penalty(point[:, :-1], l2) / dispersion
         + count * xp.log(xp.where(l2 > 0, precision / scale, 1)).sum() / 2
         + (size * xp.log(scale) - log_det) / 2
     )
@@ -296,7 +295,7 @@ def _posterior(
     shift = xp.outer(root(stop_gradient(shared)), spread)
     status = first_of((~in_range(keywords), Status.bad_keyword), otherwise=start.status)
     parts = conclude((log_evidence, xp.asarray(dispersion), form), log_evidence, status).model
-    return Posterior(model, parts[0], parts[1], family, frame, parts[2], shift), start
+    return Posterior(model, parts[0], parts[1], frame, parts[2], shift), start
 
 
 def _pearson(block: Block, objective: Objective, frame: Frame) -> Float[Array, ""]:
@@ -322,7 +321,7 @@ def _spread(block: Block, posterior: Posterior) -> Array:
     """The covariances of each row's scores; from the factored form, only their variances."""
     form, z = posterior._form, posterior._frame.terms(block.x)
     if isinstance(form, _Whole):
-        spread = score_covariances(form.covariance, z, posterior._family.extras)
+        spread = score_covariances(form.covariance, z, extras_of(head_of(posterior.model)))
     else:
         spread = form.outputs**2 @ (form.variances @ (form.terms @ z) ** 2)
     return spread * posterior.dispersion
@@ -334,6 +333,6 @@ def _block_variance(block: Block, posterior: Posterior) -> Float[Array, "rows ou
 
 
 def _block_probabilities(block: Block, posterior: Posterior) -> Float[Array, "rows classes"]:
-    head, family = head_of(posterior.model), posterior._family
-    scores = scores_of(point_of(head), block, family.extras)
-    return predictive.probabilities(head, family, scores, _spread(block, posterior)).T
+    head = head_of(posterior.model)
+    scores = scores_of(point_of(head), block, extras_of(head))
+    return predictive.probabilities(head, scores, _spread(block, posterior)).T

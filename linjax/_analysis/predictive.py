@@ -6,10 +6,13 @@ from typing import Any
 
 from jaxtyping import Array, Float
 
+from .. import losses
 from .._backend import scan, special, stop_gradient, xp
-from .._convex.family import AbstractFamily, Scores
-from .._data.schema import Classes
+from .._convex.family import Scores
+from .._core.loss import Loss
 from .._models.families import AbstractBinomial
+from .._models.glm import GLM
+from .._models.ordinal import OrdinalRegression
 from .._numerics.guarded import positive_or_one, root, softmax
 
 # The trapezoid rule takes this many steps to each side, each of this many standard deviations.
@@ -18,21 +21,31 @@ _STEPS, _STEP = 48, 0.125
 _PROBIT = math.pi / 8
 
 
-def require_classes(head: Any) -> None:
-    """Raise `TypeError` unless the model's outcomes are classes."""
-    if not isinstance(head._schema.labels, Classes) and not isinstance(
-        head._family, AbstractBinomial
-    ):
-        raise TypeError("This model's outcomes are not classes. Use variance or sample.")
+def require_probabilities(head: Any) -> None:
+    """Raise `TypeError` unless the model's scores stand for the probabilities of classes."""
+    if isinstance(head, GLM):
+        fits = isinstance(head._family, AbstractBinomial)
+    else:  # A user's own loss is taken to be one of the softmax.
+        loss = getattr(head, "row_loss", losses.squared_error)
+        fits = (
+            hasattr(head, "predict_proba")
+            or loss is losses.cross_entropy
+            or not isinstance(loss, Loss)
+        )
+    if not fits:
+        raise TypeError("This model gives no probabilities of classes. Use variance or sample.")
 
 
-def probabilities(
-    head: Any, family: AbstractFamily, scores: Scores, spread: Array
-) -> Float[Array, "classes rows"]:
+def probabilities(head: Any, scores: Scores, spread: Array) -> Float[Array, "classes rows"]:
     """The mean probabilities. `spread` is each row's covariance matrix, or else its diagonal."""
-    if len(scores) == 1:
-        success = getattr(family, "mean", special.expit)
-        return _mean_of(lambda a: _outcomes(success, a), scores[0], spread.reshape(-1))
+    if len(scores) == 1 or isinstance(head, OrdinalRegression):
+        # Each threshold's logit is the first output less some of the others.
+        signs = xp.where(xp.arange(len(scores)) == 0, 1, -xp.tri(len(scores))).astype(scores.dtype)
+        variances = xp.einsum("ak,aj,kjn->an", signs, signs, spread)
+        link = head._family.mean if isinstance(head, GLM) else special.expit
+        above = xp.pad(_mean_of(link, signs @ scores, variances), ((0, 1), (0, 0)))
+        shares = xp.maximum(-xp.diff(above, axis=0, prepend=1), 0)
+        return shares / shares.sum(0)
     if spread.ndim == 2:  # Independent scores, each set against a typical leading one.
         leading = (softmax(scores, 0) * spread).sum(0)
         return softmax(_moderated(scores - scores.max(0), spread + leading), 0)
@@ -46,11 +59,6 @@ def probabilities(
 def _moderated(gap: Array, variance: Array) -> Array:
     """The log odds of the mean of `sigmoid(gap)`, by MacKay's approximation."""
     return gap / xp.sqrt(1 + _PROBIT * xp.maximum(variance, 0))
-
-
-def _outcomes(success: Callable[[Array], Array], predictor: Array) -> Float[Array, "2 rows"]:
-    p = success(predictor)
-    return xp.stack([1 - p, p])
 
 
 def _mean_of(function: Callable[[Array], Array], mean: Array, variance: Array) -> Array:

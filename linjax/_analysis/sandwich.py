@@ -43,10 +43,12 @@ def _gradients(block: Block, objective: Objective, frame: Frame) -> Float[Any, "
     return gradients(slopes, frame.centred_terms(x), family.extras).T
 
 
-def row_products(rows: HostRows, objective: Objective, frame: Frame, power: int) -> Matrix:
-    """The sum of `w^power g g'`, for a row's weight `w` and gradient `g`."""
+def row_products(rows: HostRows, objective: Objective, frame: Frame, counts: bool) -> Matrix:
+    """The sum of `w^2 g g'`, for a row's gradient `g` and weight `w`; or for `counts`, of `w g g'`."""
     return in_blocks_for(rows, parameter_count(objective)).sum(
-        lambda block: gram(_gradients(block, objective, frame), block.weight**power)
+        lambda block: gram(
+            _gradients(block, objective, frame), block.weight ** (1 if counts else 2)
+        )
     )
 
 
@@ -67,4 +69,6 @@ def cluster_products(
     for index in np.array_split(np.arange(len(codes)), parts):
         some = rows if parts == 1 else rows.pick(index)
         totals += segment_sum(in_blocks_for(some, size).map(of_block), codes[index], count)
-    return gram(totals[:, :-1]), int((totals[:, -1] > 0).sum())
+    if (live := int((totals[:, -1] > 0).sum())) < 2:
+        raise ValueError("Errors robust to clusters need at least two clusters.")
+    return gram(totals[:, :-1]), live

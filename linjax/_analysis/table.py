@@ -13,7 +13,12 @@ from .._display import Table
 Coefficients = Float[np.ndarray, "*classes terms"]
 
 # What the exponential of a coefficient is, in the families where it is something.
-RATIOS = {"logit": "odds ratio", "softmax": "odds ratio", "poisson": "rate ratio"}
+RATIOS = {
+    **dict.fromkeys(("logit", "softmax", "ordinal"), "odds ratio"),
+    **dict.fromkeys(("poisson", "negative_binomial"), "rate ratio"),
+    **dict.fromkeys(("gamma", "tweedie"), "mean ratio"),
+    "cloglog": "hazard ratio",
+}
 # A deviance has a rounding error of less than this share.
 _ROUNDING = 1e-9
 
@@ -32,7 +37,7 @@ class Summary:
         z: `coef / stderr`.
         p_value: The two-sided probability of so large a `z`, if the coefficient were 0.
         interval: The confidence intervals, with the two ends on a last axis.
-        odds_ratio: `exp(coef)`: under a log link, a ratio of means. NaN for Gaussian and probit.
+        odds_ratio: `exp(coef)`; or the ratio of means or hazards. NaN for Gaussian and probit.
         deviance: Twice the log-likelihood that a parameter for each row would gain, at a dispersion
             of 1. In the Gaussian family, the residual sum of squares.
         aic: `2 parameters - 2 log_likelihood`.
@@ -72,6 +77,8 @@ class Summary:
     level: float = 0.95
     clusters: int | None = None
     classes: tuple[Any, ...] | None = None
+    _parameter: float | None = None
+    """The family's own, such as the Tweedie power."""
     _intercepts: int = 1
     """How many of the `names` come before those of the features."""
 
@@ -95,7 +102,9 @@ class Summary:
         return self.classes or tuple(range(len(np.atleast_2d(self.coef)) + 1))
 
     def _caption(self) -> str:
-        parts = [f"{self.family.capitalize()} model", f"{self.total_weight:,.10g} rows"]
+        name = self.family.capitalize().replace("_", " ")
+        name += "" if self._parameter is None else f" ({self._parameter:g})"
+        parts = [f"{name} model", f"{self.total_weight:,.10g} rows"]
         if self.family == "logit" and self._labels != (0, 1):
             parts[0] += f" of {self._labels[1]} against {self._labels[0]}"
         if self.clusters is not None:
@@ -161,7 +170,8 @@ def likelihood_ratio(smaller: Summary, larger: Summary) -> LikelihoodRatio:
     Example:
         ```python
         def fitted(x):
-            return lj.summary(lj.solve(lj.LogisticRegression(x.shape[1], 2), x, y == 1).model, x, y == 1)
+            model = lj.solve(lj.LogisticRegression(x.shape[1], 2), x, y == 1).model
+            return lj.summary(model, x, y == 1)
 
         p_value = lj.likelihood_ratio(fitted(X[:, :2]), fitted(X)).p_value
         ```
@@ -173,7 +183,7 @@ def likelihood_ratio(smaller: Summary, larger: Summary) -> LikelihoodRatio:
             "The likelihood ratio is chi-squared only if the rows are independent and follow the "
             "family, which robust errors doubt. Use their z tests, or summaries without them."
         )
-    if smaller.family != larger.family or smaller._labels != larger._labels:
+    if len({(table.family, table._parameter, table._labels) for table in (smaller, larger)}) > 1:
         raise ValueError("The models must be of one family, with the same classes.")
     if not math.isclose(smaller.total_weight, larger.total_weight, rel_tol=_ROUNDING):
         raise ValueError(

@@ -64,13 +64,8 @@ class OrdinalRegression(AbstractProbabilisticClassifier, AbstractConvexModel):
         return Schema(self.weight.shape[-1], Classes(self.num_classes, NON_NEGATIVE), sparse=True)
 
     def _scores(self, x: Float[Array, "rows features"]) -> Float[Array, "rows classes"]:
-        """`P(y = k) = P(y <= k) P(y >= k) (1 - exp(-gap_k))`, in which nothing cancels."""
         thresholds = xp.sort(self.thresholds)[:, None]
-        above = project(self.weight, x) - thresholds
-        gaps = xp.log(losses.share_between(xp.diff(thresholds, axis=0)))
-        at_most = xp.pad(log_sigmoid(-above), ((0, 1), (0, 0)))
-        at_least = xp.pad(log_sigmoid(above), ((1, 0), (0, 0)))
-        return (at_most + at_least + xp.pad(gaps, ((1, 1), (0, 0)))).T
+        return ordered_scores(project(self.weight, x) - thresholds, xp.diff(thresholds, axis=0)).T
 
     def _family_for(self, rows: AbstractRows, keywords: Mapping[str, Any]) -> AbstractFamily:
         return CumulativeLogit(self.num_classes)
@@ -91,3 +86,10 @@ class OrdinalRegression(AbstractProbabilisticClassifier, AbstractConvexModel):
 
     def _finish(self, rows: AbstractRows, **keywords: Any) -> Self:
         return replace(self, thresholds=xp.sort(self.thresholds))
+
+
+def ordered_scores(above: Float[Array, "thresholds rows"], gaps: Array) -> Array:
+    """The log of `P(y = k) = P(y <= k) P(y >= k) (1 - exp(-gap_k))`, in which nothing cancels."""
+    at_most = xp.pad(log_sigmoid(-above), ((0, 1), (0, 0)))
+    at_least = xp.pad(log_sigmoid(above), ((1, 0), (0, 0)))
+    return at_most + at_least + xp.pad(xp.log(losses.share_between(gaps)), ((1, 1), (0, 0)))
