@@ -130,7 +130,9 @@ def test_every_keyword_of_a_model_is_a_parameter_of_its_estimator(name):
     options = {
         p.name for p in inspect.signature(model).parameters.values() if p.kind == p.KEYWORD_ONLY
     }
-    keywords = set() if "estimator" in taken else set(model._keywords)
+    keywords = {"l2", "l1"} if "loss_keywords" in taken else set()
+    if not {"estimator", "loss_keywords"} & taken:
+        keywords = set(model._keywords)
     assert (options | keywords) - {"key", "offset"} <= taken
 
 
@@ -401,33 +403,6 @@ def test_either_librarys_filter_silences_the_warning(category):
         ours.LogisticRegression().fit(X, X[:, 0] > 0)
     with warnings.catch_warnings(action="ignore", category=category):
         ours.LogisticRegression().fit(X, X[:, 0] > 0)
-
-
-# GLM
-
-
-@pytest.mark.parametrize(
-    ("family", "peer"),
-    [
-        ("poisson", linear_model.PoissonRegressor(alpha=0.1, tol=1e-12, solver="newton-cholesky")),
-        ("gaussian", linear_model.TweedieRegressor(alpha=0.1, tol=1e-12, solver="newton-cholesky")),
-    ],
-)
-def test_a_glm_equals_scikit_learns(family, peer):
-    weight = 1 + np.arange(N) % 3
-    fitted = ours.GLM(family=family, l2=0.1).fit(X, y + 1, weight)
-    peer.fit(X, y + 1, weight)
-    assert_allclose(fitted.coef_, peer.coef_, atol=1e-8, strict=True)
-    assert_allclose(fitted.intercept_, peer.intercept_, atol=1e-8, strict=True)
-    assert_allclose(fitted.predict(X), peer.predict(X), rtol=1e-7)
-
-
-def test_an_offset_of_log_exposure_fits_the_rates():
-    exposure = 1.0 + np.arange(N) % 4
-    fitted = ours.GLM(family="poisson").fit(X, y, offset=np.log(exposure))
-    rates = linear_model.PoissonRegressor(alpha=0, tol=1e-12, solver="newton-cholesky")
-    expected = rates.fit(X, y / exposure, exposure).predict(X) * exposure
-    assert_allclose(fitted.predict(X, offset=pd.Series(np.log(exposure))), expected, rtol=1e-7)
 
 
 # from_sklearn

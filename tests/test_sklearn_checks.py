@@ -22,6 +22,8 @@ ESTIMATORS = [
     estimators.MultinomialNaiveBayes(),
     estimators.OneVsRest(estimators.LeastSquaresClassifier()),
     estimators.OneVsOne(estimators.LeastSquaresClassifier()),
+    estimators.LinearClassifier(l2=0.01),
+    estimators.OrdinalRegression(l2=0.01),
     estimators.GLM(),
     estimators.GLM(family="poisson"),
     estimators.CorrespondenceAnalysis(),

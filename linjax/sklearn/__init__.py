@@ -10,6 +10,7 @@ require_extra("sklearn", "sklearn", "scikit-learn")
 from ._base import ConvergenceWarning  # noqa: E402
 from ._categorical import CorrespondenceAnalysis, QuantificationII, QuantificationIII  # noqa: E402
 from ._convert import from_sklearn  # noqa: E402
+from ._convex import LinearClassifier, Multilabel, OrdinalRegression  # noqa: E402
 from ._estimators import (  # noqa: E402
     BernoulliNaiveBayes,
     FisherDiscriminant,
@@ -36,6 +37,9 @@ __all__ = [
     "LinearDiscriminantAnalysis",
     "LogisticRegression",
     "MultinomialNaiveBayes",
+    "LinearClassifier",
+    "Multilabel",
+    "OrdinalRegression",
     "OneVsOne",
     "OneVsRest",
     "Perceptron",

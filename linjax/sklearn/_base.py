@@ -35,6 +35,10 @@ from ._data import (
 )
 
 ClassWeight = dict[Any, float] | Literal["balanced"] | None
+Penalty = float | np.ndarray
+
+# The parameters that go to `solve`.
+_KEYWORDS = "l2", "l1", "shrinkage", "pooling", "smoothing", "max_steps", "tol"
 
 
 class ConvergenceWarning(lj.ConvergenceWarning, sklearn.exceptions.ConvergenceWarning):
@@ -54,7 +58,7 @@ class AbstractEstimator(BaseEstimator):
 
     _model: ClassVar[Any]
     _options: ClassVar[tuple[str, ...]] = ()
-    """The parameters that go to the model's constructor. The others go to `solve`."""
+    """The parameters that go to the model's constructor."""
 
     _x64: bool = True
     """Whether the fit was in float64."""
@@ -94,8 +98,8 @@ class AbstractEstimator(BaseEstimator):
         return self._model(*sizes, **{name: getattr(self, name) for name in self._options})
 
     def _keywords(self) -> dict[str, Any]:
-        names = (*self._model._keywords, "max_steps", "tol")
-        return {name: getattr(self, name) for name in names if hasattr(self, name)}
+        given = {name: getattr(self, name) for name in _KEYWORDS if hasattr(self, name)}
+        return given | dict(getattr(self, "loss_keywords", None) or {})
 
     def _forget(self) -> None:
         """Drop the last fit, so that one that fails leaves no model beside other columns' names."""
@@ -217,14 +221,25 @@ class AbstractClassifier(LinearMixin, ClassifierMixin, AbstractEstimator):
             y: Labels of any kind that can be sorted.
             sample_weight: How many times each row counts.
         """
+        return self._classify(X, y, sample_weight)
+
+    def _read_labels(self, y: Any) -> tuple[np.ndarray, np.ndarray]:
+        return read_labels(y)
+
+    @property
+    def _model_classes(self) -> np.ndarray:
+        """The labels, as `model_` numbers them."""
+        return self.classes_
+
+    def _classify(self, X: Any, y: Any, sample_weight: Any, **data: Any) -> Self:
         self._forget()
         x = self._features(X, reset=True)
-        classes, codes = read_labels(y)
+        classes, codes = self._read_labels(y)
         if len(classes) < 2:
             raise ValueError(f"y has {len(classes)} class, but a classifier needs at least two.")
         weight = row_weights(sample_weight, self.class_weight, classes, codes)
-        self._fit((x.shape[1], len(classes)), x, codes, weight)
-        self.classes_ = classes
+        self._fit((x.shape[1], len(classes)), x, codes, weight, **data)
+        self.classes_ = np.sort(classes)
         return self
 
     def _as_fitted(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
@@ -251,3 +266,19 @@ class AbstractClassifier(LinearMixin, ClassifierMixin, AbstractEstimator):
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """The logarithm of each class's probability."""
         return self._evaluate("predict_log_proba", X)
+
+
+class OffsetMixin:
+    """For a classifier whose scores may have a known term in the fit."""
+
+    def fit(self: Any, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> Any:
+        """Minimise the model's loss: in float32 if that holds `X`'s dtype, else in float64.
+
+        Args:
+            X: An array, a data frame or a SciPy sparse matrix.
+            y: Labels of any kind that can be sorted.
+            sample_weight: How many times each row counts.
+            offset: Added to the scores: `(rows, classes)`, or `(rows,)` for two classes.
+                Predictions leave it out.
+        """
+        return self._classify(X, y, sample_weight, offset=offset)

@@ -13,12 +13,11 @@ import linjax as lj
 
 from .._data.rows import AbstractRows
 from .._models.naive_bayes import _tally, _tally_sums
-from ._base import AbstractClassifier, AxesMixin, ClassWeight
+from ._base import AbstractClassifier, AxesMixin, ClassWeight, OffsetMixin, Penalty
 from ._categorical import QuantificationII
 from ._data import binarized
 from ._incremental import AbstractClosedForm, AbstractCounting
 
-Penalty = float | np.ndarray
 Shrinkage = float | Literal["auto"]
 
 
@@ -81,7 +80,7 @@ class FisherDiscriminant(AxesMixin, AbstractClosedForm):
         return tags
 
 
-class LogisticRegression(AbstractClassifier):
+class LogisticRegression(OffsetMixin, AbstractClassifier):
     """`linjax.LogisticRegression` as an estimator. It has no penalty by default; `C` is `1/(l2 n)`.
 
     Example:
@@ -264,8 +263,8 @@ class MultinomialNaiveBayes(AbstractCounting):
         return tags
 
 
-class AbstractScheme(MetaEstimatorMixin, AbstractClassifier):
-    """Two-class copies of `estimator`, whose `class_weight` applies to the original classes."""
+class AbstractWrapper(MetaEstimatorMixin, AbstractClassifier):
+    """Two-class copies of `estimator`."""
 
     estimator: AbstractClassifier
 
@@ -293,6 +292,10 @@ class AbstractScheme(MetaEstimatorMixin, AbstractClassifier):
 
     def _prepared(self, x: Any) -> Any:
         return self._member()._prepared(x)
+
+
+class AbstractScheme(AbstractWrapper):
+    """Members that choose one class. Their `class_weight` applies to the original classes."""
 
     def undecided(self, X: Any) -> np.ndarray:
         """Whether the members' own answers leave each row without a single class."""

@@ -108,6 +108,13 @@ def find_categories(column: Any, name: str) -> tuple[list[Any], np.ndarray]:
     return categories, _positions(values, categories)[codes]
 
 
+def declared_order(column: Any) -> list[Any] | None:
+    """The categories of an ordered pandas categorical, or of a polars `Enum`."""
+    dtype = getattr(column, "dtype", None)
+    ordered = getattr(dtype, "ordered", type(dtype).__name__ == "Enum")
+    return column.dtype.categories.to_list() if ordered else None
+
+
 def _kind(value: Any) -> str:
     """Values of one kind can be compared."""
     return "" if isinstance(value, int | float | np.number) else type(value).__name__

@@ -1,5 +1,6 @@
 """The estimator of a numeric response."""
 
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -9,12 +10,16 @@ from sklearn.utils import Tags
 
 import linjax as lj
 
-from ._base import AbstractEstimator, LinearMixin
+from ._base import AbstractEstimator, LinearMixin, Penalty
 from ._data import read_target, read_weights
 
 
 class GLM(LinearMixin, RegressorMixin, AbstractEstimator):
     """`linjax.GLM` as a regressor. `l2` is the `alpha` of `PoissonRegressor`, and 0 by default.
+
+    Args:
+        family: As in `linjax.GLM`.
+        loss_keywords: The further keywords of a family that is your own function.
 
     Example:
         ```python
@@ -32,14 +37,15 @@ class GLM(LinearMixin, RegressorMixin, AbstractEstimator):
         self,
         *,
         family: Any = "gaussian",
-        l2: Any = 0.0,
-        l1: Any = 0.0,
+        loss_keywords: Mapping[str, Any] | None = None,
+        l2: Penalty = 0.0,
+        l1: Penalty = 0.0,
         use_bias: bool = True,
         max_steps: int | None = None,
         tol: float | None = None,
     ) -> None:
         self.family, self.l2, self.l1, self.use_bias = family, l2, l1, use_bias
-        self.max_steps, self.tol = max_steps, tol
+        self.loss_keywords, self.max_steps, self.tol = loss_keywords, max_steps, tol
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
