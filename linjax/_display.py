@@ -60,7 +60,7 @@ def abridged(
     """`line(i)` for the ends of `range(count)` and for `keep`, with `...` in each gap."""
     ends = range(count) if count <= 3 * _ENDS else (*range(_ENDS), *range(count - _ENDS, count))
     lines, last = [], -1
-    for i in sorted({*ends, *keep}):
+    for i in sorted({*ends, *map(int, keep)}):
         lines += [["..."]] * (i > last + 1) + [line(i)]
         last = i
     return lines

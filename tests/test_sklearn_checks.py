@@ -55,6 +55,8 @@ def cannot_apply(estimator):
     if isinstance(estimator, estimators.MultinomialNaiveBayes):
         checks = ["check_class_weight_classifiers", "check_decision_proba_consistency"]
         return dict.fromkeys(checks, "The check gives negative counts, whatever the tags say.")
+    if isinstance(estimator, estimators.OrdinalRegression):
+        return {"check_classifiers_classes": "The check gives text labels, and no order for them."}
     return {}
 
 

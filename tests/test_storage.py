@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from data import blobs
 from numpy.testing import assert_allclose, assert_array_equal
@@ -54,6 +55,8 @@ def test_a_file_of_an_earlier_release_predicts_as_it_did(saved, path):
     record, model = json.loads(saved.with_suffix(".json").read_text()), lj.load(saved)
     result = getattr(model, record["method"])(np.array(record["X"]))
     assert_allclose(result, record["result"], rtol=1e-5, atol=1e-5)
+    columns = tuple(f"x{j}" for j in range(len(record["X"][0])))
+    assert model.feature_names == (None if saved.parent.name == "v1" else columns)
     lj.save(path, model)
     assert_same(lj.load(path), model)
 
@@ -64,7 +67,10 @@ def test_every_model_and_basis_has_a_saved_file():
         for name, value in vars(lj).items()
         if isinstance(value, type) and issubclass(value, AbstractModel | AbstractBasis)
     }
-    assert public == {name for saved in SAVED for name in saved.stem.split("-")}
+    newest = [saved for saved in SAVED if saved.parent.name == "v2"]
+    assert public == {
+        name for saved in newest for name in saved.stem.split("-") if not name.islower()
+    }
 
 
 def test_numpy_alone_reads_the_named_arrays(model, path):
@@ -151,6 +157,16 @@ def test_a_users_basis_needs_like(basis, path):
     like = lj.BasisExpansion(basis, lj.LogisticRegression(4, 3))
     assert eqx.tree_equal(lj.load(path, like=like), model)
     with pytest.raises(ValueError, match=r"model\.basis.*like="):
+        lj.load(path)
+
+
+def test_a_users_loss_needs_like(path):
+    def make(key=None):
+        return lj.LinearClassifier(4, 3, row_loss=optax.softmax_cross_entropy, key=key)
+
+    lj.save(path, make(KEY))
+    assert_same(lj.load(path, like=make()), make(KEY))
+    with pytest.raises(ValueError, match=r"model\.row_loss.*like="):
         lj.load(path)
 
 

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pandas as pd
 
 import linjax as lj
 
-FOLDER = Path(__file__).parent / "v1"
+FOLDER = Path(__file__).parent / "v2"
 
 
 def fits():
@@ -37,8 +38,17 @@ def fits():
         (lj.QuantificationII(levels, 3), codes, y, {}, "transform"),
         (lj.QuantificationIII(levels, num_components=2), codes, None, {}, "transform"),
         (lj.CorrespondenceAnalysis(3, 3, num_components=2), table, None, {}, "row_coordinates"),
+        (lj.MultinomialNaiveBayes(4, 3), codes, y, {}, "predict_proba"),
+        (lj.LinearClassifier(4, 3, row_loss=lj.losses.squared_hinge), X, y, ridge, "__call__"),
+        (lj.OrdinalRegression(4, 3), X, y, {}, "predict_proba"),
+        (lj.Multilabel(member, 4), X, codes == 1, ridge, "predict_proba"),
     ]:
         yield type(model).__name__, model, x, labels, keywords, method
+    tweedie = lj.GLM(4, family=lj.losses.tweedie(1.5), use_bias=False)
+    yield "GLM-tweedie", tweedie, X, y, {}, "predict"
+    wide = np.tile(X[:6], 65)
+    model = lj.LinearDiscriminantAnalysis(260, 3)
+    yield "LinearDiscriminantAnalysis-wide", model, wide.round(2), y[:6], ridge, "predict_proba"
     for basis, x in [
         (lj.Polynomial(4, 2), X),
         (lj.RBF(X[:12], 2.0), X),
@@ -53,7 +63,8 @@ def main():
     FOLDER.mkdir(exist_ok=True)
     for name, model, x, labels, keywords, method in fits():
         if not (FOLDER / f"{name}.npz").exists():
-            fitted, rows = lj.solve(model, x, labels, **keywords).model, x[:3]
+            frame = pd.DataFrame(x).add_prefix("x")
+            fitted, rows = lj.solve(model, frame, labels, **keywords).model, x[:3]
             result = getattr(fitted, method)(rows).tolist()
             record = {"method": method, "X": rows.tolist(), "result": result}
             (FOLDER / f"{name}.json").write_text(json.dumps(record) + "\n")
