@@ -1,5 +1,7 @@
 """Correspondence analysis, and the identities that its coordinates satisfy."""
 
+import tracemalloc
+
 import equinox as eqx
 import jax
 import numpy as np
@@ -7,15 +9,18 @@ import optax
 import pandas as pd
 import prince
 import pytest
+import scipy.sparse
 from data import reference
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from jax.experimental.sparse import BCOO
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import chi2_contingency
 from tables import analysis, assert_same_axes, margins, slope_checker
 
 import linjax as lj
+from linjax._numerics import tables
 
 TABLE = np.random.default_rng(0).integers(1, 30, (5, 4)).astype(float)
 DISCONNECTED = np.array([[4, 1, 0, 0], [1, 3, 0, 0], [2, 2, 0, 0], [0, 0, 5, 0], [0, 0, 0, 2.0]])
@@ -249,3 +254,83 @@ def test_derivatives_through_solve_are_right_at_tied_eigenvalues(transposed):
     check = slope_checker(spread)
     for table in (TABLE, tied, DISCONNECTED):
         check(table)
+
+
+def sparse_tables():
+    rng = np.random.default_rng(0)
+    blocks = scipy.sparse.block_diag([rng.poisson(1, (20, 12)) for _ in range(4)]).toarray()
+    return {
+        "small": (TABLE, 3),
+        "wide": (TABLE.T, 2),
+        "empty cells": (rng.poisson(0.02, (200, 150)), 4),
+        "nearly independent": (rng.poisson(1e6, (30, 20)), 3),
+        "low rank": (rng.random((40, 3)) @ rng.random((3, 30)), 6),
+        "disconnected": (blocks, 5),
+        "diagonal": (np.eye(8), 7),
+    }
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("name", sparse_tables())
+def test_a_sparse_table_gives_the_dense_answers(name):
+    table, count = sparse_tables()[name]
+
+    def measures(table):
+        solution = lj.solve(start(table, count), table)
+        model = jax.device_get(solution.model)
+        return [
+            model.row_scores @ model.column_coordinates().T,  # Tied axes leave this the same.
+            model.row_coordinates(table) @ model.row_scores.T,
+            model.column_squared_cosines(table.T).sum(1),
+            *(model.eigenvalues, model.rows.inertias, model.columns.inertias),
+            *(solution.loss, model.loss(table), start(table, count).loss(table)),
+        ]
+
+    for sparse, dense in zip(measures(scipy.sparse.coo_array(table)), measures(table), strict=True):
+        assert_allclose(sparse, dense, rtol=1e-8, atol=1e-9)
+
+
+def test_a_large_dense_table_iterates_to_the_same_axes(monkeypatch):
+    table = np.random.default_rng(0).poisson(1.0, (60, 40)).astype(np.float32)
+    monkeypatch.setattr(tables, "_LARGEST_FACTORISED", 10)
+    eigenvalues, rows, _ = analysis(table, 3)
+    assert_allclose(fit(table).eigenvalues, eigenvalues, rtol=1e-5)
+    assert_same_axes(fit(table).row_scores, rows, 1e-4)
+    with pytest.warns(lj.ConvergenceWarning, match="ran out of steps"):
+        fit(table, max_steps=2)
+
+
+def test_memory_follows_the_entries_of_a_sparse_table():
+    """Two groups of rows that mostly keep to their own columns. Dense, it would take 13 GB."""
+    rng, size = np.random.default_rng(0), 40_000
+    row = np.arange(size).repeat(20)
+    own = (row % 2) ^ (rng.random(len(row)) < 0.05)
+    table = scipy.sparse.coo_array(
+        (np.ones(len(row)), (row, 2 * rng.integers(0, size // 2, len(row)) + own))
+    )
+    tracemalloc.start()
+    model = fit(table, 1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1e8
+    assert abs(np.corrcoef(model.row_scores[:, 0], np.arange(size) % 2)[0, 1]) > 0.98
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("form", ["tall", "wide", "sparse"])
+def test_the_derivative_in_each_weight_holds_at_a_weight_of_zero(form):
+    table = np.random.default_rng(0).poisson(2.0, (5, 8) if form == "wide" else (14, 10)) * 1.0
+    weight, probe = np.arange(len(table)) / 4, np.arange(table.shape[1]) ** 2
+
+    def spread(weight, table):
+        model = lj.solve(start(table, 2), table, sample_weight=weight).model
+        return ((probe @ model.column_coordinates()) ** 2).sum() + model.eigenvalues.sum()
+
+    given = BCOO.fromdense(table) if form == "sparse" else table
+    value, slopes = jax.jit(jax.value_and_grad(spread))(weight, given)
+    steps = [
+        [float(spread(weight + h * one, table)) for h in (0, 1e-5, 2e-5)]
+        for one in np.eye(len(table))
+    ]
+    assert_allclose(value, steps[0][0], rtol=1e-10)
+    assert_allclose(slopes, np.dot(steps, [-3, 4, -1]) / 2e-5, rtol=1e-5)

@@ -7,13 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.sparse
 from data import blobs
+from jax.experimental.sparse import BCOO
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
 from sklearn import linear_model, multiclass
 
 import linjax as lj
 from linjax._data import stacks
+from linjax._models import ensemble
 
 X, y = blobs(30, 4, 3, shift=1.5)
 LOGISTIC, SQUARES = lj.LogisticRegression(4, 2), lj.LeastSquaresClassifier(4, 2)
@@ -101,6 +104,40 @@ def test_members_are_separate_fits_and_their_losses_add(scheme, member, keywords
     total = sum(float(alone.loss) for alone in separate)
     assert_allclose([solution.loss, solution.model.loss(X, y, **keywords)], total, rtol=1e-5)
     assert hasattr(solution.model, "predict_proba") == hasattr(member, "predict_proba")
+
+
+@pytest.mark.parametrize("sizes", [(10, 20, 30, 0), (40, 100, 250, 0)], ids=["wide", "some-wide"])
+def test_members_with_fewer_rows_than_features_are_separate_fits(sizes, monkeypatch):
+    monkeypatch.setattr(ensemble, "_MAX_SHARED", 0)
+    y = np.repeat(np.arange(4), sizes)
+    X = np.random.default_rng(0).standard_normal((len(y), 300)) + np.eye(4, 300)[y]
+    member = lj.LinearDiscriminantAnalysis(300, 2)
+    model = lj.solve(lj.OneVsOne(member, 4), X, y, l2=1.0).model
+    alone = lj.solve(member, X[y < 2], y[y < 2], l2=1.0).model
+    assert_allclose(stacks.item(model.members, 0)(X), alone(X), atol=1e-4)
+    assert set(np.asarray(model.predict(X))) == {0, 1, 2}
+
+
+@SCHEMES
+@pytest.mark.parametrize(
+    "member",
+    [LOGISTIC, SQUARES, lj.FisherDiscriminant(4, 2), lj.GaussianNaiveBayes(4, 2)],
+    ids=["logistic", "squares", "fisher", "naive-bayes"],
+)
+def test_sparse_rows_give_the_dense_answers(scheme, member):
+    dense = np.where(np.abs(X) > 0.7, X, 0)
+    expected = lj.solve(scheme(member, 3), dense, y, l2=0.1).model(dense)
+    for sparse in (scipy.sparse.csc_matrix(dense), BCOO.fromdense(dense)):
+        model = lj.solve(scheme(member, 3), sparse, y, l2=0.1).model
+        assert_allclose(model(sparse), expected, atol=2e-5)
+
+
+def test_many_pairs_are_scored_a_run_of_rows_at_a_time(monkeypatch):
+    model = lj.solve(lj.OneVsOne(LOGISTIC, 3), X, y, l2=0.1).model
+    expected = model.predict_proba(X), model.undecided(X)
+    monkeypatch.setattr(stacks, "_RUN_ENTRIES", 64)
+    assert_allclose(model.predict_proba(X), expected[0], atol=1e-6)
+    assert_array_equal(model.undecided(X), expected[1])
 
 
 def test_agrees_with_scikit_learn():

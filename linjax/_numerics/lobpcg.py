@@ -43,11 +43,11 @@ def lobpcg(
 ) -> tuple[Vectors, Any, Bool[Array, ""]]:
     """The `count` leading eigenvectors, the steps taken, and whether they converged.
 
-    `precision` is the rounding error of `times`, for a matrix whose eigenvalues are at most 1.
+    The matrix is `Z'Z`, where `Z` has a norm of at most 1 and rounding errors of size `precision`.
     """
     block = min(count + _SPARE, size)
     # A vector's error is its residual over the gap, so the residual goes below what results hold.
-    tolerance = max(epsilon() / 100, 4 * precision)
+    tolerance = max(epsilon() / 100, precision)
 
     def step(old: _State) -> _State:
         new = _orthonormal(old.residual, old.basis)
@@ -58,10 +58,9 @@ def lobpcg(
         values, best = values[:block], vectors.T[:block] * live
         turn = xp.concatenate([best, _orthonormal(best * (xp.arange(3 * block) >= block), best)])
         basis, image = turn @ basis, turn @ image
-        residual = image[:block] - (image[:block] @ basis.T) @ basis
-        allowed = tolerance * xp.sqrt(xp.abs(values[0] * values)) + precision * (
-            xp.abs(values[0]) + precision
-        )
+        residual = _outside(image[:block] - values[:, None] * basis[:block], basis)
+        singular = xp.sqrt(xp.abs(values))
+        allowed = tolerance * singular[0] * singular + precision * (singular[0] + precision)
         unsolved = (residual * residual).sum(1) > allowed**2
         return _State(basis, image, residual, old.steps + 1, ~unsolved[:count].any())
 
@@ -72,13 +71,18 @@ def lobpcg(
     return end.basis[:count], end.steps, end.converged
 
 
+def _outside(vectors: Vectors, basis: Vectors) -> Vectors:
+    """What is left of `vectors` once their parts in the span of `basis` are removed."""
+    return vectors - (vectors @ basis.T) @ basis
+
+
 def _orthonormal(vectors: Vectors, basis: Vectors) -> Vectors:
     """Orthonormal rows that span what `vectors` add to `basis`, and zeros for what they don't.
 
     The first round may magnify rounding errors, which the second removes.
     """
     for first in (True, False):
-        vectors = vectors - (vectors @ basis.T) @ basis
+        vectors = _outside(vectors, basis)
         gram = vectors @ vectors.T
         scale = inverse_root(diagonal(gram)) if first else xp.ones(len(gram))
         values, axes = eigh(gram * scale * scale[:, None])
