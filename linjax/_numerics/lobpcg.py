@@ -47,7 +47,7 @@ def lobpcg(
     """
     block = min(count + _SPARE, size)
     # A vector's error is its residual over the gap, so the residual goes below what results hold.
-    tolerance = max(epsilon() / 100, precision)
+    tolerance = epsilon() / 100
 
     def step(old: _State) -> _State:
         new = _orthonormal(old.residual, old.basis)
@@ -60,7 +60,8 @@ def lobpcg(
         basis, image = turn @ basis, turn @ image
         residual = _outside(image[:block] - values[:, None] * basis[:block], basis)
         singular = xp.sqrt(xp.abs(values))
-        allowed = tolerance * singular[0] * singular + precision * (singular[0] + precision)
+        rounding = precision * (singular[0] + precision) * xp.sqrt(old.steps + 1.0)  # It builds up.
+        allowed = tolerance * singular[0] * singular + rounding
         unsolved = (residual * residual).sum(1) > allowed**2
         return _State(basis, image, residual, old.steps + 1, ~unsolved[:count].any())
 
