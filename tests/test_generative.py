@@ -472,6 +472,13 @@ def test_a_covariance_that_cannot_fit_is_refused_at_once():
         QDA(50_000, 3)
 
 
+@pytest.mark.parametrize("family", [QDA, lj.GaussianNaiveBayes])
+def test_a_class_constant_that_float32_rounds_still_belongs_to_its_class(family):
+    x = np.c_[X[:, :3], np.where(Y == 0, 0, X[:, 3]) + 10_000.1]
+    model = lj.solve(family(4, 3), x, Y).model
+    assert (model.predict(x[Y == 0]) == 0).mean() > 0.95
+
+
 # Published figures
 
 

@@ -9,8 +9,6 @@ from jaxtyping import Array, Bool, Float
 
 from .._backend import (
     dispatched,
-    rounded,
-    stop_gradient,
     xp,
 )
 from .._core.model import replace
@@ -112,7 +110,7 @@ class AbstractGaussianClassifier(AbstractGenerativeClassifier):
 
 def _lost_in_rounding(sums: Sums, whitening: Whitening) -> Bool[Array, " features"]:
     """The columns whose class means a model can't hold well enough for their covariance."""
-    lost = stop_gradient((sums.means - rounded(sums.means)) / whitening.scale) @ whitening.keep.T
+    lost = sums.lost_in_rounding() / whitening.scale @ whitening.keep.T
     moves, gaps = (
         xp.abs(whitening.factor @ vectors[..., None])[..., 0]
         for vectors in (lost, sums.centred()[1] / whitening.scale @ whitening.keep.T)

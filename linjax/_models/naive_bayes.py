@@ -143,7 +143,8 @@ class GaussianNaiveBayes(AbstractGenerativeClassifier):
 
     def _from_sums(self, sums: Sums, rows: AbstractRows | None, *, l2: Any) -> Solution[Self]:
         scale, constant = standard_units(sums, l2)
-        scales = xp.where(constant, 1, _variances(sums, scale, l2)) ** -0.5 / scale
+        variances = _variances(sums, scale, l2) + (sums.lost_in_rounding() / scale) ** 2
+        scales = xp.where(constant, 1, variances) ** -0.5 / scale
         model = replace(
             self,
             log_priors=log_priors(sums.counts),

@@ -128,7 +128,8 @@ class QuadraticDiscriminantAnalysis(AbstractGaussianClassifier):
     def _from_sums(
         self, sums: Sums, rows: AbstractRows | None, *, sizes: Any = None, **keywords: Any
     ) -> Solution[Self]:
-        whitening = whiten(rows, sums, self._blend(sums.counts, **keywords), "density")
+        blend = self._blend(sums.counts, **keywords)._replace(rounding=sums.lost_in_rounding())
+        whitening = whiten(rows, sums, blend, "density")
         return self._from_whitening(sums, whitening, self.num_classes)
 
 

@@ -10,6 +10,8 @@ Square = Float[Array, "*groups size size"]
 
 # A factor is mostly rounding error once its summed inflation factors reach this share of 1 / eps.
 _UNRELIABLE = 0.1
+# Each attempt raises the diagonal this many times further. The first is then almost always enough.
+_SHIFT_GROWTH = 16
 
 
 def diagonal(matrix: Square) -> Float[Array, "*groups size"]:
@@ -46,13 +48,14 @@ def safe_inverse_factor(matrix: Square, precision: float) -> Square:
     variances = diagonal(matrix)
 
     def attempt(state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
-        _, failed, attempts = state
-        raised = 4 * matrix.shape[-1] * precision * (failed * attempts)[..., None] * variances
-        factor = linalg.inverse_cholesky(matrix + diagonal_matrix(raised))
-        return factor, ~(inflation(factor, variances) * precision < _UNRELIABLE), attempts + 1
+        shift = state[2]
+        factor = linalg.inverse_cholesky(matrix + diagonal_matrix(shift[..., None] * variances))
+        failed = ~(inflation(factor, variances) * precision < _UNRELIABLE) & (shift < 1)
+        larger = _SHIFT_GROWTH * xp.maximum(shift, matrix.shape[-1] * precision)
+        return factor, failed.any(), xp.where(failed, larger, shift)
 
-    start = matrix, xp.ones(matrix.shape[:-2], bool), xp.zeros((), matrix.dtype)
-    return loop(lambda state: state[1].any() & (state[2] < 2), attempt, start)[0]
+    start = matrix, True, xp.zeros(matrix.shape[:-2], matrix.dtype)
+    return loop(lambda state: state[1], attempt, start)[0]
 
 
 @custom_jvp

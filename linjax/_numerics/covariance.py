@@ -46,6 +46,8 @@ class Blend(NamedTuple):
 
     There is one group, or one for each class that has the same multiple of all the other classes.
     """
+    rounding: Float[Array, "classes features"] | None = None
+    """The errors of the means, to be added as spread: a class with none would miss its own rows."""
 
 
 class Covariance(NamedTuple):
@@ -89,6 +91,8 @@ def blended(sums: Sums, blend: Blend, scale: Array, null: Matrix) -> Covariance:
     else:
         ridge = diagonal_matrix((l2 * inverse) * inverse + shrinkage * diagonal(within))
     means = sums.centred()[1] * inverse * root(sums.priors * blend.between)[:, None]
+    if blend.rounding is not None:
+        means = xp.concatenate([means, blend.rounding * inverse])
     return Covariance(
         (1 - shrinkage[..., None]) * within, (1 - shrinkage) * mix, means, ridge, null
     )

@@ -96,6 +96,10 @@ class Sums(NamedTuple):
         spread = positive_or_one(self.unit) * xp.sqrt(squares.sum(0) / self.total_weight)
         return stop_gradient(spread)
 
+    def lost_in_rounding(self) -> Float[Array, "classes features"]:
+        """Each class's mean less the mean as a model holds it, without derivatives."""
+        return stop_gradient((self.anchor - rounded(self.means)) + self.residual)
+
     def stored(self) -> "Sums":
         """The same sums, with anchors that lose nothing when they are given to a user."""
         anchor = rounded(self.anchor)
@@ -262,3 +266,13 @@ def merge(a: Sums, b: Sums) -> Sums:
             a.targets.products + b.targets.products + harmonic * step[:, None] * gap,
         )
     return Sums(counts, anchor, residual, unit, scatter, targets)
+
+
+def as_one_class(sums: Sums) -> Sums:
+    """The pooled sums of all the rows together, from sums with whole scatters."""
+    center, means = sums.centred()
+    scatter = sums.scatter.sum(0) + gram(means / positive_or_one(sums.unit), sums.counts)
+    anchor = rounded(center)
+    spoilt = 0 * sums.residual.sum(0)  # NaN if a feature was bad.
+    residual = center - anchor + spoilt
+    return Sums(sums.counts.sum()[None], anchor[None], residual[None], sums.unit, scatter[None])

@@ -13,9 +13,9 @@ from .._backend import epsilon, linalg, scan, stop_gradient, when, xp
 from .._data.design import project
 from .._data.rows import AbstractRows, Block
 from .cholesky import diagonal, diagonal_matrix, row_inflations, safe_inverse_factor
-from .covariance import ROUNDINGS, Covariance, Matrix
+from .covariance import ROUNDINGS, Blend, Matrix, blended
 from .guarded import positive_or_one, root
-from .moments import Sums
+from .moments import Sums, as_one_class
 from .refinement import Residuals, refine
 
 # In machine epsilons: the share of a direction's variance up to which noise is harmless.
@@ -79,22 +79,24 @@ def rounding_noise(residuals: Residuals, variances: Array) -> tuple[Array, Array
     return own + offset, own, (_ONE_ROUNDING * epsilon() * center) ** 2
 
 
-def null_space(residuals: Residuals, total: Covariance, known: NullSpace) -> NullSpace:
-    """Add to the `known` null space, of constant columns, that of the `total` covariance.
+def null_space(residuals: Residuals, ridge: Matrix, known: NullSpace) -> NullSpace:
+    """Add to the `known` null space, of constant columns, that of the total covariance.
 
     A direction that the ridge holds far more firmly than the noise shakes it is harmless, and stays.
     """
     rows, sums, scale = residuals
     varying = 1 - diagonal(known.null)
-    noise, own, one_rounding = (
-        part * varying for part in rounding_noise(residuals, diagonal(total.matrices()[0]))
-    )
-    noisy = total._replace(ridge=total.ridge + diagonal_matrix(noise))
-    directions = refine(residuals, noisy, xp.argsort(-scale, stable=True))[0]
+    # The rows are measured as one class: the errors of the class means would pass for spread.
+    merged = as_one_class(sums)
+    total = blended(merged, Blend(0.0), scale, known.null)
+    variances = diagonal(total.scatter[0] + ridge)
+    noise, own, one_rounding = (part * varying for part in rounding_noise(residuals, variances))
+    noisy = total._replace(ridge=(ridge + diagonal_matrix(noise))[None])
+    directions = refine(residuals._replace(sums=merged), noisy, xp.argsort(-scale, stable=True))[0]
 
     # Each direction has variance 1, of which the noise, the ridge and the rows have a share.
     shaken = row_inflations(directions, noise)
-    held = ((directions @ (total.ridge[0] + known.null)) * directions).sum(1)
+    held = ((directions @ (ridge + known.null)) * directions).sum(1)
     spread = 1 - shaken - held
     size = sums.total_weight if rows.size is None else rows.size
     labelled = _is_significant(right_sides(sums, scale) @ directions.T, spread, size)

@@ -22,6 +22,8 @@ Need = Literal["solution", "density", "preconditioner"]
 
 # Without the rows the choice is this error or no fit at all, so a larger one is accepted.
 _MOMENTS_SLACK = 30
+# A thin second pass is enough if the square of the error is under this share of what is allowed.
+_SQUARED_SLACK = 0.1
 # The rank is sure while rounding is under these shares: of any one variance, and of them all.
 _SURE_OF_ONE, _SURE_OF_ALL = 0.01, 0.3
 # A ridge leaves no direction to remove if the noise is under this many epsilons of it.
@@ -103,17 +105,13 @@ def _whiten(rows: Any, sums: Sums, blend: Blend, need: Need) -> Whitening:
             xp.ndim(blend.l2) < 2
             and (noise < _HELD_BY_RIDGE * epsilon() * blend.l2 / scale / scale).all()
         )
-        total = Blend(1.0, blend.l2, xp.min(xp.asarray(blend.shrinkage)))
         found = when(
-            ~(regular | held),
-            lambda: null_space(residuals, blended(sums, total, scale, space.null), space),
-            space,
+            ~(regular | held), lambda: null_space(residuals, covariance.ridge.min(0), space), space
         )
         return refine(residuals, covariance._replace(null=found.null), xp.arange(len(scale))), found
 
     if rows is not None:
-        # A thin pass is enough if the square of the error would not matter.
-        if need == "solution" and known(~accurate & regular & (excess * error < 1)):
+        if need == "solution" and known(~accurate & regular & (excess * error < _SQUARED_SLACK)):
             factor = refine_along(residuals, covariance, factor, right_sides(sums, scale))
         else:
             factor, space = when(~accurate, in_full, (factor, space))

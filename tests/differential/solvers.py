@@ -9,11 +9,15 @@ FLOOR = (128 * 2.0**-23) ** 2
 
 
 class Answer(NamedTuple):
-    """Predictions for the rows; the condition number met; and each row's sum of absolute terms."""
+    """Predictions for the rows; the condition number met; and each row's sum of absolute terms.
+
+    A weight's error is multiplied by a row's `distance` from the others, in standard deviations.
+    """
 
     predictions: np.ndarray
     condition: float = 1.0
     terms: np.ndarray | float = 0.0
+    distance: np.ndarray | float = 1.0
 
 
 def condition(root):
@@ -39,6 +43,7 @@ def inverse_root(root):
 
 def gaussian(X, y, share, *, kind, l2=0.0, shrinkage=0.0, pooling=0.0):
     """LDA, QDA or naive Bayes, by their definitions."""
+    size = np.abs(share @ X)
     X, priors, identity = centred(X, share), np.bincount(y, share), np.eye(X.shape[1])
     means = np.stack([share[y == k] @ X[y == k] / prior for k, prior in enumerate(priors)])
     residuals, total = X - means[y], X * share[:, None] ** 0.5
@@ -64,10 +69,11 @@ def gaussian(X, y, share, *, kind, l2=0.0, shrinkage=0.0, pooling=0.0):
             whitener, volume = span @ vectors.T / values, -np.log(values).sum()
             worst = max(worst, condition(root))
         z = (X - means[k]) @ whitener
-        scores.append((np.log(prior) + volume - (z**2).sum(1) / 2, np.abs(z).sum(1)))
+        terms = np.abs(z).sum(1) ** 2 + np.abs(z @ whitener.T) @ size / 8
+        scores.append((np.log(prior) + volume - (z**2).sum(1) / 2, terms))
     scores, terms = np.transpose(scores, (1, 2, 0))
     probabilities = special.softmax(scores, 1)
-    return Answer(probabilities, worst, (probabilities * terms).sum(1) ** 2)
+    return Answer(probabilities, worst, (probabilities * terms).sum(1))
 
 
 def counting(X, y, share, *, bernoulli, smoothing):

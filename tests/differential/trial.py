@@ -124,7 +124,12 @@ def trial(seed, route, name=None, shape=None):
         return "separable"
     spread = np.sqrt(share @ solvers.centred(np.float64(X), share) ** 2)
     offset = (np.abs(share @ X) / np.where(spread > 0, spread, np.inf)).max()
-    allowed = 5e-5 + 1e-7 * answer.condition + 1e-6 * offset + 8 * EPS * np.asarray(answer.terms)
+    allowed = (
+        5e-5
+        + 1e-7 * answer.condition * answer.distance
+        + 1e-6 * offset
+        + 8 * EPS * np.asarray(answer.terms)
+    )
     if complaint is not None:
         honest = "too small" in complaint or "can't resolve" in complaint
         assert honest and np.max(allowed) > BEYOND, f"false alarm ({complaint[:40]}): {about}"  # noqa: PT018
@@ -175,7 +180,9 @@ def convex_answer(family, X, y, share, model, l2=0.0, l1=0.0):
     values = family.predictions(Z, w, scores)
     terms = (np.abs(X) @ np.abs(w[weights].reshape(outputs, -1).T)).max(1)
     saturated = values.max(1) > 1 - 1e-9 if family.predictions(Z, w, 0 * scores).any() else False
-    return solvers.Answer(values, solvers.condition(root), np.where(saturated, 0, terms))
+    distance = np.sqrt(((design @ solvers.inverse_root(root)) ** 2).mean((1, 2)))
+    distance = np.where(saturated, 1, np.maximum(distance / np.median(distance), 1))
+    return solvers.Answer(values, solvers.condition(root), np.where(saturated, 0, terms), distance)
 
 
 def route_of(seed):
