@@ -123,23 +123,30 @@ def compiled(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
-def compiled_by_rows(function: Callable[..., T], rows: Any, *args: Any, length: int = 2048) -> T:
+def compiled_by_rows(
+    function: Callable[..., T], rows: Any, *args: Any, length: int = 2048, axis: int = 0
+) -> T:
     """`function(rows, *args)`, for JAX code that treats each row alone, such as a user's.
 
-    The arrays of `rows` and of the result have the rows on their first axis. The host passes
-    `length` rows at a time, repeating the last if need be, so that one program serves any number.
+    The arrays of `rows` and of the result have the rows on `axis`. The host passes `length` rows at
+    a time, repeating the last if need be, so that one program serves any number.
     """
     if not is_host():
         return function(rows, *args)
-    size, program = len(jax.tree.leaves(rows)[0]), compiled(function)
+    size = jax.tree.leaves(rows)[0].shape[axis]
+
+    def run_of(array: np.ndarray, start: int, stop: int) -> np.ndarray:
+        return array.swapaxes(0, axis)[start:stop].swapaxes(0, axis)
 
     def piece(array: np.ndarray, start: int) -> np.ndarray:
-        if start + length <= size:
-            return array[start : start + length]
-        return array.take(np.arange(start, start + length), 0, mode="clip")
+        run, last = run_of(array, start, start + length), run_of(array, size - 1, size)
+        lacking = start + length - size
+        return np.concatenate([run, last.repeat(lacking, axis)], axis) if lacking > 0 else run
 
+    # JAX works on each piece while the next is being passed.
     parts = [
-        program(jax.tree.map(functools.partial(piece, start=start), rows), *args)
+        call_traced(function, jax.tree.map(functools.partial(piece, start=start), rows), *args)
         for start in range(0, size, length)
     ]
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays)[:size], *parts)
+    parts = to_numpy(parts, float_dtype())
+    return jax.tree.map(lambda *arrays: run_of(np.concatenate(arrays, axis), 0, size), *parts)

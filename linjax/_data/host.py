@@ -61,12 +61,6 @@ def _each_field(function: Callable[[Any], Any], block: Block) -> Block:
     return Block(*(None if array is None else function(array) for array in block))
 
 
-def block_length(width: int) -> int:
-    """The most rows in a dense block."""
-    least = max(min(_LEAST_ROWS, _LARGEST_BLOCK // width), 1)
-    return min(max(_BLOCK_ENTRIES // width, least), _MOST_ROWS)
-
-
 def block_dtype(x: Any) -> np.dtype:
     """The float that holds both the features `x` and the parameters exactly.
 
@@ -140,7 +134,9 @@ class HostRows(AbstractRows):
             entries = len(source.entries) * size // max(len(source), 1)
             count = max(min(entries // _THREAD_ENTRIES, WORKERS), 1)
         else:
-            count = -(-size // block_length(max(math.prod(x.shape[1:]), self.width, 1)))
+            width = max(math.prod(x.shape[1:]), self.width, 1)
+            least = max(min(_LEAST_ROWS, _LARGEST_BLOCK // width), 1)
+            count = -(-size // min(max(_BLOCK_ENTRIES // width, least), _MOST_ROWS))
             count = max(count, min(size // _THREAD_ROWS, WORKERS), 1)
             count += -count % WORKERS if WORKERS < count < size - WORKERS else 0
         edges = [size * i // count for i in range(count + 1)]

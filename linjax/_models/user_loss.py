@@ -7,27 +7,29 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import jax
+import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._backend import Boxed, compiled_by_rows, epsilon, float_dtype, is_host, known, xp
+from .._backend import Boxed, compiled_by_rows, epsilon, float_dtype, is_host, known, on_host, xp
 from .._convex.family import AbstractFamily, Derivatives, Scores, Start
 from .._core.keywords import ANY_NAME, OWN
-from .._data.host import block_length
 from .._data.rows import STATIC, AbstractRows, Block
 from .._numerics.guarded import positive_or_one
 from .convex import KEYWORDS
 from .families import ABSENT, Gaussian, logistic
 
-# A program for longer blocks would make a small fit wait.
-_LONGEST = 2**13
+# The rows in each call of the program. Fewer would not repay a call, and more make small fits wait.
+_LENGTH = 2**12
 # The rows of made-up numbers that a loss is probed with. A prime meets no period in the data.
 _PROBES = 61
 # Stands for a keyword whose value is hidden by a trace, when a loss is probed.
 _TYPICAL = 0.3
 # Damping divides by a row's loss, plus this share of the mean loss.
 _NEAR_ZERO = 1e-3
+# An estimated curvature is at least this share of the slope, which in a tail it about equals.
+_LEAST_BEND = 0.05
 
 
 def require_function(name: str, function: Any) -> Any:
@@ -73,7 +75,6 @@ class UserLoss(AbstractFamily):
     Attributes:
         enclosed: The traced arrays that the function closes over, made explicit.
         num_classes: None if the scores are one predictor of a real response.
-        length: The rows in each call of the compiled function.
     """
 
     keywords: Boxed[dict[str, Any]]
@@ -81,7 +82,6 @@ class UserLoss(AbstractFamily):
     function: Callable[..., Array] = dataclasses.field(metadata=STATIC)
     num_classes: int | None = dataclasses.field(metadata=STATIC)
     soft: bool = dataclasses.field(metadata=STATIC)
-    length: int = dataclasses.field(metadata=STATIC)
     damping: Any = None
     converted: Any = dataclasses.field(default=None, metadata=STATIC)
     """If there are `enclosed` arrays, `_row_loss` with them as further arguments."""
@@ -96,8 +96,7 @@ class UserLoss(AbstractFamily):
     ) -> "UserLoss":
         """The family of `function` for these rows, with its own keywords among those `given`."""
         own = {k: getattr(v, "value", v) for k, v in given.items() if k not in KEYWORDS}
-        length = min(block_length(rows.width), _LONGEST)
-        family = cls(Boxed(own), [], function, num_classes, rows.soft, length)
+        family = cls(Boxed(own), [], function, num_classes, rows.soft)
         if not is_host():
             scores, y = family._probes()
             row_loss = functools.partial(_row_loss, function, num_classes)
@@ -129,27 +128,29 @@ class UserLoss(AbstractFamily):
         family = self
         if not is_host():
             family = jax.tree.map(lambda a: np.full(a.shape, _TYPICAL).astype(a.dtype), self)
-        with jax.ensure_compile_time_eval():
+        with jax.extend.core.take_current_trace(), on_host():  # The answer is needed now.
             slope = np.asarray(family._expand(scores, y, np.ones_like(scores[0]), scores)[1])
         return bool(np.abs(slope.sum(0)).sum() < 16 * epsilon() * np.abs(slope).sum())
 
     def _expand(self, scores: Scores, y: Array, weight: Array, change: Scores) -> list[Array]:
         """Each row's loss, its slope, and its Hessian times `change`."""
-        rows = scores.T, y, weight != 0, change.T
-        results = compiled_by_rows(_expansion, rows, self.damped(None), length=self.length)
-        return [xp.asarray(result.T, scores.dtype) for result in results]
+        rows, family = (scores, y.T, weight != 0, change), self.damped(None)
+        results = compiled_by_rows(_expansion, rows, family, length=_LENGTH, axis=-1)
+        return [xp.asarray(result, scores.dtype) for result in results]
 
     def derivatives(self, scores: Scores, block: Block) -> Derivatives:
         # For random signs `v`, `(H v) / v` is the diagonal on average, at the cost of one product.
         probe = xp.asarray(_random(len(scores)), scores.dtype)
-        probe = xp.take(probe, xp.arange(scores.shape[1]) % _PROBES, 1)
+        probe = xp.tile(probe, (1, -(-scores.shape[1] // _PROBES)))[:, : scores.shape[1]]
         loss, slope, product = self._expand(scores, block.y, block.weight, probe)
-        added = xp.zeros_like(loss)
+        diagonal, added = product / probe, xp.zeros_like(loss)
+        if len(scores) > 1:  # An estimate near 0 by chance would make any move look long.
+            diagonal = xp.maximum(xp.abs(diagonal), _LEAST_BEND * xp.abs(slope))
         if self.damping is not None and not known(self.damping == 0):
             size = xp.abs(loss) + _NEAR_ZERO * xp.abs(loss).mean()
             rate = xp.abs(slope).sum(0) / positive_or_one(size) * self.damping.astype(loss.dtype)
             added = xp.abs(slope) * rate
-        curvature = _Curvature(product / probe + added, added, scores, block.y, block.weight)
+        curvature = _Curvature(diagonal + added, added, scores, block.y, block.weight)
         return Derivatives(loss, slope, curvature)
 
     def damped(self, damping: Any) -> "UserLoss":
@@ -159,7 +160,7 @@ class UserLoss(AbstractFamily):
         if is_host():
             return self.derivatives(scores, block).loss
         _require_shape(self, block.y)
-        return jax.vmap(self._live_loss)(scores.T, block.y, block.weight != 0)
+        return jax.vmap(self._live_loss, -1)(scores, block.y.T, block.weight != 0)
 
     def _live_loss(self, scores: Array, y: Array, live: Array) -> Float[Array, ""]:
         """One row's loss. A deleted row is all zeros, where the loss need not be finite."""
@@ -244,5 +245,5 @@ def _expansion(rows: tuple[Array, ...], family: UserLoss) -> tuple[Array, Array,
         # No step can be taken from a point without a slope, but one can without a curvature.
         return loss + 0 * slope.sum(), slope, jnp.where(jnp.isfinite(product), product, 0)
 
-    _require_shape(family, rows[1])
-    return jax.vmap(of_row)(*rows)
+    _require_shape(family, rows[1].T)
+    return jax.vmap(of_row, -1, -1)(*rows)
