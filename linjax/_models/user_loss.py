@@ -29,7 +29,7 @@ _TYPICAL = 0.3
 # Damping divides by a row's loss, plus this share of the mean loss.
 _NEAR_ZERO = 1e-3
 # An estimated curvature is at least this share of the slope, which in a tail it about equals.
-_LEAST_BEND = 0.05
+_LEAST_BEND = 0.25
 
 
 def require_function(name: str, function: Any) -> Any:
