@@ -1,11 +1,12 @@
 """Minimise one loss under a sequence of penalties, and reuse what each fit leaves behind."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
 from jaxtyping import Array
 
-from .._backend import epsilon, known, xp
+from .._backend import epsilon, known, single_threaded_blas, xp
 from .._data.rows import AbstractRows
 from .._numerics.guarded import positive_or_one
 from . import newton, working_set
@@ -35,7 +36,8 @@ class Continuation:
         self._history: list[tuple[Array, Point]] = []
 
     def __call__(self, rows: AbstractRows, task: Task) -> Minimum:
-        return minimise(rows, task, self._search)
+        with contextlib.nullcontext() if task.l1 is None else single_threaded_blas():
+            return minimise(rows, task, self._search)
 
     def _search(
         self, rows: AbstractRows, task: Task, factored: bool

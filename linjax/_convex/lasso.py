@@ -6,6 +6,7 @@ matrix, which serves for as long as the steps shrink quickly. A large one is app
 
 import dataclasses
 import functools
+import math
 from typing import TYPE_CHECKING, ClassVar
 
 import jax
@@ -15,7 +16,7 @@ from .._backend import scan, when, xp
 from .._data.design import gram
 from .._data.rows import STATIC, AbstractRows, Block
 from .._numerics.guarded import positive_or_one
-from . import orthant
+from . import orthant, separation
 from .diagonal import Diagonal
 from .factored import pass_cost
 from .family import AbstractFamily, Point
@@ -28,8 +29,10 @@ if TYPE_CHECKING:
 _MOST_PASSES, _FACTORISATIONS = 64, 16
 # A matrix is measured again at once if a step's decrement is over this share of the one before.
 _SLOW = 0.1
+# One weight alone may change a typical score by this much in a step, if the loss saturates.
+_LONGEST_MOVE = 2.0
 # Far from the optimum, a model is minimised until this share of its gain is left.
-_FORCING = 0.03
+_FORCING = 0.05
 
 
 @jax.tree_util.register_dataclass
@@ -40,15 +43,15 @@ class Hessian:
     Attributes:
         blocks: The rows' Hessian in the diagonal's centred and scaled features: a matrix for each
             output, or one for all if they interact. None if products are passes.
+        typical: The size of each term's entries that are not 0, or 0 if that wasn't measured.
         cost: Of measuring the blocks, in passes.
         spent: The steps that newer blocks would have saved.
-        decrement: That of the last step.
     """
 
     diagonal: Diagonal
     blocks: Float[Array, "blocks side side"] | None
     spent: Float[Array, ""]
-    decrement: Float[Array, ""]
+    typical: Float[Array, " terms"]
     cost: float = dataclasses.field(metadata=STATIC)
 
     usable: ClassVar[bool] = False
@@ -63,7 +66,7 @@ class Hessian:
         cost = count * each / pass_cost(size, terms, outputs)
         by_passes = rows.sparse or rows.is_wide or cost > _MOST_PASSES  # A wide one is singular.
         blocks = None if by_passes else xp.zeros((count, side, side))
-        return cls(diagonal, blocks, xp.zeros(()) + xp.inf, xp.zeros(()), cost)
+        return cls(diagonal, blocks, xp.zeros(()) + xp.inf, xp.zeros(terms), cost)
 
     size = property(lambda self: self.diagonal.size)
     curvature = property(lambda self: self.diagonal.curvature)
@@ -75,10 +78,14 @@ class Hessian:
 
     def refreshed(self, problem: Problem, expanded: AbstractRows, wanted: Array) -> "Hessian":
         """The Hessian where the rows were expanded, unless the old blocks will do."""
-        if self.blocks is None:
-            return dataclasses.replace(self, diagonal=self.diagonal.measured(problem, expanded))
         stale = wanted & (self.spent >= self.cost)
-        return when(stale, lambda: self._measured(problem, expanded), self)
+        if self.blocks is not None:
+            return when(stale, lambda: self._measured(problem, expanded), self)
+        typical = self.typical
+        if problem.family.saturation < math.inf:
+            typical = when(stale, lambda: separation.typical_sizes(expanded.sum(_logs)), typical)
+        diagonal = self.diagonal.measured(problem, expanded)
+        return Hessian(diagonal, None, xp.zeros(()), typical, self.cost)
 
     def _measured(self, problem: Problem, expanded: AbstractRows) -> "Hessian":
         assert self.blocks is not None
@@ -91,7 +98,11 @@ class Hessian:
         unit = _units(problem, diagonal) * xp.append(diagonal.scale, 1)
         unit = unit.reshape(len(blocks), -1, 1)
         blocks = blocks / problem.total_weight * unit * unit.mT
-        return Hessian(diagonal, blocks, xp.zeros(()), self.decrement, self.cost)
+        return Hessian(diagonal, blocks, xp.zeros(()), self.typical, self.cost)
+
+
+def _logs(block: Block) -> Array:
+    return separation.logarithms(block.x, block.weight)
 
 
 def _blocks(
@@ -129,7 +140,7 @@ def _units(problem: Problem, diagonal: Diagonal) -> Point:
 
 
 def newton_step(
-    expanded: AbstractRows, problem: Problem, limits: "Limits", state: "State"
+    expanded: AbstractRows, problem: Problem, limits: "Limits", state: "State", wanted: Array
 ) -> tuple[Point, Hessian, Array]:
     """The step, the Hessian to keep, and whether the step's decrement can be trusted."""
     hessian, loss = state.preconditioner, xp.abs(state.loss)
@@ -145,7 +156,11 @@ def newton_step(
     def slopes(gradient: Point) -> Point:
         return gradient * unit - center * gradient[:, -1:]
 
-    blocks = hessian.blocks
+    point, gradient, l1 = state.point / positive_or_one(unit), slopes(state.gradient), problem.l1 * unit
+    # A rare feature whose rows are saturated has almost no curvature, and would leap. Add some.
+    alone = xp.abs(orthant.steepest_descent(point, gradient, l1))
+    damping = xp.maximum(alone * unit * hessian.typical / _LONGEST_MOVE - 1, 0)
+    blocks, damped = hessian.blocks, damping.any()
     if blocks is not None:  # The damping exceeds the rounding errors of the blocks and gradients.
         side, precision = blocks.shape[1], xp.finfo(blocks.dtype).eps
         ridge = problem.l2 * unit * unit + 4 * (expanded.epsilon + side**0.5 * precision)
@@ -153,18 +168,19 @@ def newton_step(
 
     def times(variables: Point) -> Point:
         if blocks is None:
-            return slopes(problem.free(problem.hessian_times(expanded, parameters(variables))))
+            product = problem.free(problem.hessian_times(expanded, parameters(variables)))
+            return slopes(product) + damping * variables
         return (blocks @ variables.reshape(len(blocks), -1, 1)).reshape(unit.shape)
 
     def solved(size: Array, longest: Array, gain: Array) -> Array:
-        # The model's own error is about the square of its gain, as shares of the loss.
-        useful = gain * xp.fmin(_FORCING, gain / loss) * (not problem.family.quadratic)
+        # The model's own error, as a share of its gain, is no less than these.
+        error = xp.maximum(gain / loss + damped, (gain / state.decrement) ** 2)
+        useful = gain * xp.fmin(_FORCING, error) * (not problem.family.quadratic)
         target = xp.maximum(useful, xp.minimum(limits.tol * loss, _FORCING * gain))
         return (size * longest <= target) | (size <= state.noise / 100)
 
-    point = state.point / positive_or_one(unit)
-    model = point, slopes(state.gradient), problem.l1 * unit, times, blocks, expanded.epsilon
-    variables, reached = orthant.minimum(orthant.Quadratic(*model), solved)
+    model = orthant.Quadratic(point, gradient, l1, times, blocks, expanded.epsilon)
+    variables, reached = orthant.minimum(model, solved, wanted & (state.steps < limits.max_steps))
     zeroed = (point + variables == 0) & (problem.l1 > 0)
     step = problem.free(xp.where(zeroed, -state.point, parameters(variables)))
     if blocks is None:
@@ -172,11 +188,11 @@ def newton_step(
 
     # With old blocks, each decrement is about the same share of the one before.
     decrement = -xp.vdot(state.gradient, step) - penalty_change(problem, state.point, step)
-    rate = xp.where(state.steps > 0, xp.fmin(decrement / hessian.decrement, 1), 1)
+    rate = xp.where(state.steps > 0, xp.fmin(decrement / state.decrement, 1), 1)
     trusted = (hessian.spent == 0) | (decrement * rate <= limits.tol * loss + state.noise)
     slow = (state.steps > 0) & (rate > _SLOW) & (decrement > state.noise)
     spent = xp.where(slow, xp.inf, hessian.spent + xp.where(state.steps > 1, 1, 1 / _MOST_PASSES))
-    return step, dataclasses.replace(hessian, spent=spent, decrement=decrement), reached & trusted
+    return step, dataclasses.replace(hessian, spent=spent), reached & trusted
 
 
 def penalty_change(problem: Problem, point: Point, step: Point) -> Array:

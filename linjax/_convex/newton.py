@@ -209,7 +209,7 @@ def _propose(
     noise = hessian.curvature @ rounding**2 + expanded.epsilon**2 * hessian.amplification * loss
     state = state._replace(noise=xp.where(fresh, noise, 0))
     if isinstance(hessian, lasso.Hessian):
-        step, hessian, solved = lasso.newton_step(expanded, problem, limits, state)
+        step, hessian, solved = lasso.newton_step(expanded, problem, limits, state, wanted)
         state, products = state._replace(preconditioner=hessian), 0
     else:
         step, products, solved = _newton_step(expanded, problem, limits, state, fresh, wanted)

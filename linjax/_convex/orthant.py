@@ -61,8 +61,8 @@ class _Iterate(NamedTuple):
     more: Array
 
 
-def minimum(model: Quadratic, solved: Callable[[Array, Array, Array], Any]) -> tuple[Array, Array]:
-    """The best step, and whether it was reached.
+def minimum(model: Quadratic, solved: Callable[[Array, Array, Array], Any], wanted: Array) -> tuple[Array, Array]:
+    """The best step if it is `wanted`, and whether it was reached.
 
     It is when `solved(size, longest, gain)`: about `size * longest` is then left, after `gain`.
     """
@@ -71,8 +71,7 @@ def minimum(model: Quadratic, solved: Callable[[Array, Array, Array], Any]) -> t
     def iterate(old: _Iterate) -> _Iterate:
         value = model.point + old.step
         signs, moving = xp.sign(value), (value != 0) | free
-        held = xp.minimum(xp.maximum(-old.slope, -model.l1), model.l1)
-        residual = -(old.slope + xp.where(moving, model.l1 * signs, held)) * ~old.barred
+        residual = steepest_descent(value, old.slope, model.l1) * ~old.barred
         new, direction = old, residual
         if exact:
             active = moving | (residual != 0)
@@ -93,12 +92,18 @@ def minimum(model: Quadratic, solved: Callable[[Array, Array, Array], Any]) -> t
         return new if known(~more) else select(more, _moved(model, new, value, signs), new)
 
     zeros, one = xp.zeros_like(model.point), xp.ones((), model.point.dtype)
-    none, counters = xp.zeros_like(free), (xp.int32(0), xp.ones((), bool))
+    none, counters = xp.zeros_like(free), (xp.int32(0), wanted)
     start = _Iterate(
         zeros, model.gradient, zeros, zeros, one, one, 0 * one, none, none, model.blocks, *counters
     )
     end = loop(lambda state: state.more & (state.count < _MOST_ITERATIONS), iterate, start)
     return end.step, ~end.more
+
+
+def steepest_descent(value: Array, slope: Array, l1: Array) -> Array:
+    """The negative of the shortest subgradient, where the smooth part has this `slope`."""
+    held = xp.minimum(xp.maximum(-slope, -l1), l1)
+    return -(slope + xp.where(value == 0, held, l1 * xp.sign(value)))
 
 
 def _factor(blocks: Any, active: Array) -> Array:

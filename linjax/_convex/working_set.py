@@ -20,8 +20,9 @@ from .problem import Problem
 _FEWEST = 256
 # For each column in use, a set has room for this many that violate optimality, and this many more.
 _GROWTH, _SPARE = 4, 0.4
-# While many columns wait to join, the descent leaves this share of the loss.
-_ROUGH = 1e-3
+# While the columns that wait to join are over this share of those in use, a descent takes only
+# this many steps.
+_MANY, _ROUGH_STEPS = 0.1, 3
 
 
 class WorkingSet(NamedTuple):
@@ -46,24 +47,32 @@ def descend(
     """
     if problem.l1 is None or not known(state.more) or rows.width <= 2 * _FEWEST:
         return newton.descend(rows, problem, limits, state), None
+    with single_threaded_blas():  # Products outside the passes are too small to share.
+        return _in_rounds(rows, problem, limits, state, kept)
+
+
+def _in_rounds(
+    rows: AbstractRows, problem: Problem, limits: newton.Limits, state: Any, kept: Any
+) -> tuple[newton.State, WorkingSet | None]:
+    """Descend in a working set, and renew it, until no column outside violates optimality."""
     null, point, steps, rough = state.point, state.point + state.step, 0, True
     if kept is None:
         loss, gradient = problem.evaluate(problem.at(rows, point), point)
         if not loss <= state.loss and point[:, :-1].any():
-            return descend(rows, problem, limits, state._replace(step=0 * null))
+            return _in_rounds(rows, problem, limits, state._replace(step=0 * null), None)
     else:
         gradient = kept.gradient
-    end = None
+    end, paused = None, False
     while True:
         excess = _excess(problem, point, gradient)
         waiting = excess > 1
         if kept is not None:
             waiting[kept.terms] = False
-        if end is not None and (not end.converged or not (rough or waiting.any())):
+        if end is not None and not (waiting.any() if end.converged else paused):
             return end, kept
         used, left = xp.isinf(excess).sum(), limits._replace(max_steps=limits.max_steps - steps)
         if not rough:  # From here the set only grows, so that no column can come and go for ever.
-            excess[kept.terms] = xp.inf  # pyright: ignore[reportOptionalMemberAccess]
+            excess[kept.terms] = xp.inf
         if kept is None or waiting.any():
             count = used + min((excess > 1).sum() - used, _GROWTH * used) + _SPARE * used
             terms = _greatest(excess, max(int(count), xp.isinf(excess).sum() + 1, _FEWEST))
@@ -71,10 +80,11 @@ def descend(
                 end = newton.descend(rows, problem, left, state._replace(step=point - null))
                 return end._replace(steps=end.steps + steps), None
             kept = _working_set(rows, problem, state.preconditioner, terms, gradient)
-        rough = rough and waiting.sum() > used
-        left = left._replace(tol=max(left.tol, _ROUGH * rough))
+        rough = rough and waiting.sum() > _MANY * used and left.max_steps > _ROUGH_STEPS
+        left = left._replace(max_steps=_ROUGH_STEPS) if rough else left
         end, hessian = _descend_within(kept, problem, left, state, point)
         point, steps = end.point, steps + max(end.steps, 0)
+        paused = rough and end.steps == _ROUGH_STEPS
         gradient = problem.evaluate(problem.at(rows, point), point)[1]
         end = end._replace(steps=steps, gradient=gradient)
         kept = kept._replace(hessian=hessian, gradient=gradient)
@@ -114,8 +124,7 @@ def _descend_within(
     parts = {name: getattr(problem, name)[terms] for name in ("l2", "l1", "movable")}
     problem = dataclasses.replace(problem, **parts)
     first = newton.begin(problem, state.point[:, terms], state.loss, start[:, terms], kept.hessian)
-    with single_threaded_blas():  # These products are too small to share.
-        end = newton.descend(kept.rows, problem, limits, first)
+    end = newton.descend(kept.rows, problem, limits, first)
     hessian, whole = end.preconditioner, state.preconditioner
     size = among_all(xp.append(hessian.size, 0))[:-1]
     diagonal = dataclasses.replace(whole.diagonal, size=size, curvature=hessian.curvature)

@@ -211,8 +211,8 @@ class HostRows(AbstractRows):
 
     def columns(self, index: Any) -> AbstractRows:
         chosen = super().columns(index)
-        if self.kept is None:
-            return chosen
+        if self.kept is None or self.sparse:  # Sparse blocks are already as few as the threads.
+            return chosen if self.kept is None else chosen.retained()
         blocks = in_threads(lambda load: load(), next(HostRows._rounds(chosen)))  # pyright: ignore[reportArgumentType]
         return self.like(concatenate(blocks)).retained()
 

@@ -73,10 +73,11 @@ class AbstractSparse(abc.ABC):
 
 
 class HostSparse(AbstractSparse):
-    """A SciPy matrix in compressed rows."""
+    """A SciPy matrix in compressed rows, and perhaps a copy that has `quicker` products."""
 
-    def __init__(self, matrix: Any) -> None:
+    def __init__(self, matrix: Any, quicker: Any = None) -> None:
         self.matrix, self.shape, self.entries = matrix, matrix.shape, matrix.data
+        self._factor = matrix if quicker is None else quicker
 
     @classmethod
     def of(cls, matrix: Any) -> Self:
@@ -112,16 +113,17 @@ class HostSparse(AbstractSparse):
         return self.by_row(groups), self.matrix.indices
 
     def matmul(self, right: np.ndarray) -> np.ndarray:
-        return self.matrix @ right
+        return self._factor @ right
 
     def rmatmul(self, right: np.ndarray) -> np.ndarray:
-        return self.matrix.T @ right
+        return self._factor.T @ right
 
     def cross(self, other: Self) -> np.ndarray:
         return (self.matrix.T @ other.matrix).toarray()
 
     def columns(self, index: np.ndarray) -> Self:
-        return type(self)(self.matrix[:, index])
+        chosen = self.matrix[:, index]  # Its rows are short, and a product pays for each.
+        return type(self)(chosen, chosen.tocsc())
 
     def _dense(self) -> np.ndarray:
         return self.matrix.toarray()
