@@ -1,4 +1,4 @@
-"""Costs that users must not pay: compiling again, a heavy import, and work that can't fit."""
+"""Costs that users must not pay: compiling, a heavy import, and work that can't fit."""
 
 import re
 import subprocess
@@ -11,6 +11,7 @@ import pytest
 from models import CASES, ROWS
 
 import linjax as lj
+import linjax.sklearn
 
 
 def python(script):
@@ -34,34 +35,54 @@ def compilations(caplog):
     return during
 
 
-def use(case, rows, strength=1.0):
-    """Fit and apply a model on `rows` rows drawn afresh, with its penalties times `strength`."""
+def use(case, rows):
+    """Build, fit and apply a model on `rows` rows drawn afresh."""
     index = np.random.default_rng(rows).integers(ROWS, size=rows)
     X, y = (a if a is None else a[index] for a in case.data)
-    keywords = {name: value * strength for name, value in case.keywords.items()}
-    model = lj.solve(case.model, X, y, sample_weight=np.ones(rows), max_steps=50, **keywords).model
-    return model.predict(X) if hasattr(model, "predict") else model.transform(X)
+    solution = lj.solve(case.build(rows), X, y, max_steps=50, **case.keywords)
+    model = solution.model
+    model.loss(X, y, **case.keywords), solution.converged, repr(solution)
+    for name in ("predict", "predict_proba", "transform", "row_coordinates"):
+        getattr(model, name, np.asarray)(X)
+    for name in ("weight", "bias", "priors", "covariance"):
+        getattr(model, name, None)
+    if y is not None:
+        lj.cross_validate(
+            case.build(rows), X, y, grid={k: [v, v / 2] for k, v in case.keywords.items()}
+        )
 
 
 def test_a_compilation_is_noticed(compilations):
     assert len(compilations(lambda: jax.jit(lambda x: x + 1)(np.ones(3)))) == 1
 
 
-# A correspondence analysis has parameters for each row, so a new row count is a new model.
+COMPILED = [name for name in ("perceptron", "own_loss") if name in CASES]
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name not in COMPILED])
+def test_host_data_compiles_nothing(name, compilations):
+    for rows in (83, 9001):
+        assert compilations(lambda rows=rows: use(CASES[name], rows)) == []
+
+
 @pytest.mark.filterwarnings("ignore::linjax.ConvergenceWarning")
-@pytest.mark.parametrize("name", [name for name in CASES if name != "correspondence"])
-def test_new_rows_and_penalties_compile_nothing(name, compilations):
+@pytest.mark.parametrize("name", COMPILED)
+def test_a_loop_or_a_users_function_compiles_once(name, compilations):
     use(CASES[name], ROWS)
-    for rows, strength in ((ROWS + 1, 0.5), (70, 2.0), (256, 1.0)):
-        assert compilations(lambda r=rows, s=strength: use(CASES[name], r, s)) == []
+    assert compilations(lambda: use(CASES[name], ROWS + 1)) == []
 
 
-@pytest.mark.parametrize("name", ["fisher", "softmax"])
-def test_a_few_buckets_serve_every_row_count(name, compilations):
-    for rows in (ROWS, 2000, 20_000, 150_000, 300_000):
-        use(CASES[name], rows)
-    for rows in (257, 1111, 2049, 9999, 32_769, 77_777, 200_001, 500_001):
-        assert compilations(lambda rows=rows: use(CASES[name], rows)) == [], rows
+def test_summaries_and_estimators_compile_nothing(compilations):
+    X, y = CASES["softmax"].data
+
+    def work():
+        model = lj.solve(lj.LogisticRegression(4, 3), X, y).model
+        str(lj.summary(model, X, y)), lj.leave_one_out(model, X, y), lj.posterior(model, X, y)
+        for kind in (linjax.sklearn.LogisticRegression, linjax.sklearn.FisherDiscriminant):
+            estimator = kind().fit(X, y)
+            estimator.predict_proba(X), estimator.score(X, y), estimator.coef_, estimator.model_
+
+    assert compilations(work) == []
 
 
 IMPORT = """
@@ -99,7 +120,7 @@ with open("/proc/self/statm") as sizes:
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
 
 for work in (
-    lambda: lj.LinearDiscriminantAnalysis(50_000, 2),
+    lambda: lj.LinearDiscriminantAnalysis(50_000, 2).covariance,
     lambda: lj.QuadraticDiscriminantAnalysis(5000, 100),
     lambda: lj.Moments.of(np.zeros((4, 50_000), np.float32), [0, 1, 0, 1], 2),
     lambda: lj.hat_matrix(np.zeros((100_000, 4), np.float32)),
@@ -112,7 +133,7 @@ for work in (
         print(error)
 """
 REFUSALS = [
-    ("50,000 x 50,000", "FisherDiscriminant"),
+    ("50,000 x 50,000", "predicts and samples"),
     ("100 x 5,000 x 5,000", "GaussianNaiveBayes"),
     ("50,000 x 50,000", "LogisticRegression"),
     ("100,000 x 100,000", "leverage"),
