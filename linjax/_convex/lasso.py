@@ -18,8 +18,8 @@ from .._data.rows import STATIC, AbstractRows, Block
 from .._numerics.guarded import positive_or_one
 from . import orthant, separation
 from .diagonal import Diagonal
-from .factored import pass_cost
 from .family import AbstractFamily, Point
+from .hessian import pass_cost
 from .problem import Problem, weighted
 
 if TYPE_CHECKING:

@@ -10,14 +10,15 @@ from .._backend import Boxed, epsilon, known, stop_gradient, xp
 from .._data.rows import AbstractRows
 from .._numerics.guarded import positive_or_one
 from . import implicit, newton, working_set
-from .factored import Factored, pass_cost
+from .factored import Factored
 from .family import Point
+from .hessian import pass_cost
 from .preparation import Prepared, Task, centred, with_origin, with_whitening, without_whitening
 
 # The most features for which a Hessian is factorised: of dense rows, and of sparse or few rows.
 _MOST_FACTORED, _MOST_FACTORED_SPARSE = 4096, 512
 # A well-conditioned system takes up to this many products with the diagonal preconditioner.
-_EASY = 16
+_EASY = 15
 # A fit is unresolved if rounding its parameters could cost this share of the loss without features.
 _UNRESOLVED = 3e-3
 _DEFAULT_STEPS = 200
@@ -87,8 +88,8 @@ def search(rows: AbstractRows, task: Task, factored: bool) -> tuple[Prepared, ne
     prepare = with_whitening if factored else without_whitening
     size, terms = rows.size or 2**20, rows.width + 1  # Batches are taken to be many.
     cost = int((size + terms) * terms**2 / 2 / pass_cost(size, terms, len(task.start)))
-    if factored and cost >= _EASY and known(xp.all(task.l2 > 0)):
-        prepared, end = _descend(without_whitening(rows, task), task, (cost + _EASY) // 2)
+    if factored and cost >= 2 * _EASY and known(xp.all(task.l2 > 0)):
+        prepared, end = _descend(without_whitening(rows, task), task, cost // 2)
         if _is_stalled(end, task):
             prepared, end = _resume(prepare, rows, task, prepared, end)
     else:

@@ -32,7 +32,7 @@ _RETREAT = 0.3
 # A step leaps if it takes an unsaturated score past saturation plus this multiple of what it was.
 _GROWTH = 4
 # Far from the optimum, a system is solved until this share of its gain is left.
-_FORCING = 0.03
+_FORCING = 0.2
 # After a step whose decrement is under this share of the loss, the next may be the last.
 _NEAR = 1e-3
 # A loss that may be flat is damped from a step this much too long, and within these bounds.
@@ -138,7 +138,10 @@ def descend(rows: AbstractRows, problem: Problem, limits: Limits, state: State) 
             return refused
         moved = state._replace(point=point, loss=loss, gradient=gradient, steps=state.steps + 1)
         moved = moved._replace(damping=damping)
-        return select(accepted, _propose(expanded, problem, limits, moved, accepted), refused)
+        wanted = accepted & (moved.steps < limits.max_steps)
+        if known(~wanted):
+            return moved._replace(more=wanted)
+        return select(accepted, _propose(expanded, problem, limits, moved, wanted), refused)
 
     end = loop(lambda state: state.more, iterate, state)
     # The last step is too short to need a test, and squares the error.

@@ -17,8 +17,9 @@ from .._numerics.penalty import for_each_feature
 from .._numerics.whitening import Whitening, whiten
 from . import lasso, newton
 from .diagonal import Diagonal
-from .factored import Factored, Frame, Layout
+from .factored import Factored, Frame
 from .family import AbstractFamily, Point, Start
+from .hessian import Layout
 from .problem import Problem, scores_of
 
 # A column is centred if its mean is this many times its spread. Less costs under a digit, and

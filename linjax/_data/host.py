@@ -15,7 +15,7 @@ from .._backend import WORKERS, float_dtype, in_threads, to_numpy
 from .design import dense, entrywise, is_sparse
 from .joining import concatenate, joined
 from .limits import require_room
-from .rows import AbstractRows, Block, run_stages, spread_over
+from .rows import AbstractRows, Block, add, run_stages, spread_over
 
 T = TypeVar("T")
 Loader = Callable[[], Block]
@@ -160,6 +160,18 @@ class HostRows(AbstractRows):
         def of_share(loaders: list[Loader]) -> T:
             return functools.reduce(merge, (to_numpy(function(load(), *args)) for load in loaders))
 
+        return self._merged(of_share, merge)
+
+    def sum_picked(
+        self, pick: Callable[..., Any], picking: tuple, function: Callable[..., T], args: tuple
+    ) -> T:
+        def of_share(loaders: list[Loader]) -> T:
+            picks = (pick(load(), *picking) for load in loaders)
+            return to_numpy(function(jax.tree.map(lambda *a: np.concatenate(a), *picks), *args))
+
+        return self._merged(of_share, add)
+
+    def _merged(self, of_share: Callable[[list[Loader]], T], merge: Callable[[T, T], T]) -> T:
         def of_round(loaders: list[Loader]) -> T:
             # Each thread's share is fixed, so that the rounding is the same on every run.
             shares = [loaders[i::WORKERS] for i in range(min(WORKERS, len(loaders)))]

@@ -135,6 +135,15 @@ class AbstractRows(abc.ABC):
         """Add `function(block, *args)` over all blocks."""
         return self.reduce(function, add, *args)
 
+    def sum_picked(
+        self, pick: Callable[..., Any], picking: tuple, function: Callable[..., T], args: tuple
+    ) -> T:
+        """Add `function(pick(block, *picking), *args)`, for a sum over the few rows that are picked.
+
+        The picks of several blocks may be joined first, which pays if the results are large.
+        """
+        return self.sum(lambda block, a, b: function(pick(block, *a), *b), picking, args)
+
     @abc.abstractmethod
     def map(self, function: Callable[..., T], *args: Any) -> T:
         """Concatenate `function(block, *args)`, which gives a value for each row."""
