@@ -208,6 +208,16 @@ def test_bad_data_is_named(scheme):
         lj.solve(model, X + 20 * np.eye(3, 4)[y], y)
 
 
+@SCHEMES
+@pytest.mark.parametrize("classes", [2, 3])
+def test_several_ones_in_a_row_point_to_multilabel(scheme, classes):
+    model, labels = scheme(LOGISTIC, classes), X[:, :classes] > 0
+    for data in ((X, labels), ([(X[:9], labels[:9]), (X[9:], labels[9:])],)):
+        with pytest.raises(ValueError, match="Multilabel"):
+            lj.solve(model, *data, l2=0.1)
+    assert lj.solve(model, X, labels + np.eye(classes)[y % classes], l2=0.1).converged  # Counts.
+
+
 def test_unsuitable_members_and_too_many_are_refused():
     with pytest.raises(ValueError, match="two classes"):
         lj.OneVsRest(lj.LogisticRegression(4, 3), 3)

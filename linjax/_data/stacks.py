@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from .._backend import Boxed, float_dtype, in_threads, is_eager, to_numpy, xp
+from .._backend import WORKERS, Boxed, float_dtype, in_threads, is_eager, to_numpy, xp
 from .design import is_sparse
 from .host import HostRows
 from .inputs import readable
@@ -72,7 +72,8 @@ def each(
     Args:
         batched: Whether a trace takes them under `vmap`, so that they share each pass, in as few
             equal batches as keep the memory small.
-        threads: Whether the host's threads take an item each, and not a share of each pass.
+        threads: Whether the host's threads take an item each, which keeps them busier than short
+            passes do, and multiplies the memory.
         needed: The items to work on. The others get the result of the first of those.
     """
     count = length(stacked)
@@ -80,8 +81,9 @@ def each(
         source = _sources(np.ones(count, bool) if needed is None else needed)
         distinct, places = np.unique(source, return_inverse=True)
         items = unstack(stacked if len(distinct) == count else item(stacked, distinct))
-        threads = threads and rows.size is not None  # Batches have one reader at a time.
-        results = in_threads(function, items) if threads else list(map(function, items))
+        # Batches have one reader at a time. Items that are left over share each pass instead.
+        shared = len(items) // WORKERS * WORKERS if threads and rows.size is not None else 0
+        results = [*in_threads(function, items[:shared]), *map(function, items[shared:])]
         return stack([results[place] for place in places])
     if needed is not None:
         stacked = item(jax.tree.map(jnp.asarray, Boxed(stacked)).value, _sources(needed))

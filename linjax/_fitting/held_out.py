@@ -28,6 +28,8 @@ from .path import Grid, fits_along, has_part, keywords_at, shares_sums
 
 # The most entries that all the folds' moments may have between them.
 _MAX_SHARED = 2**25
+# Up to this many entries, a copy of the data for each thread is no burden.
+_SMALL = 2**24
 
 Seen = Bool[Array, " classes"] | None
 """The classes that a fold's training rows have, if the labels are classes."""
@@ -53,20 +55,20 @@ class Search(NamedTuple):
 
 def score_folds(rows: AbstractRows, search: Search, folds: Folds) -> Scored:
     """The `(folds, points)` scores."""
-    model, numbers = search.model, np.arange(folds.count)
+    model = search.model
     if isinstance(model, BasisExpansion):
         return score_folds(model._expanded(rows), search._replace(model=model.head), folds)
-    if not _can_share(rows, search, folds):
-        return each(rows, lambda fold: _fold(rows, search, folds, fold)[0], numbers, batched=False)
+    tasks, small = (np.arange(folds.count),), (rows.size or 0) * rows.width <= _SMALL
+    if _can_share(rows, search, folds):
 
-    def fold_sums(fold: Any) -> Sums:
-        held = counted(rows, folds.sides(fold)[1], folds.largest)
-        return class_sums(held, model.num_classes, model._scatter)
+        def fold_sums(fold: Any) -> Sums:
+            held = counted(rows, folds.sides(fold)[1], folds.largest)
+            return class_sums(held, model.num_classes, model._scatter)
 
-    parts = each(rows, fold_sums, numbers, batched=False)
-    tasks = (numbers, _complements(parts), parts)
+        parts = each(rows, fold_sums, *tasks, batched=False)
+        tasks += (_complements(parts), parts)
     return each(
-        rows, lambda task: _fold(rows, search, folds, *task)[0], tasks, batched=False, threads=True
+        rows, lambda task: _fold(rows, search, folds, *task)[0], tasks, batched=False, threads=small
     )
 
 

@@ -151,8 +151,7 @@ class AbstractEnsemble(AbstractClassifier):
             member, sides, *parts = task
             return work(member, rows_of(sides), *parts)
 
-        # Many members with few rows each keep the threads busier than one's passes do.
-        threads = self._drops_rows and len(active) >= 4 * WORKERS
+        threads = self._drops_rows and self.num_classes >= 2 * WORKERS  # Their rows are one copy.
         tasks = (self.members, self._sides, *stacked)
         return each(rows, one, tasks, threads=threads, needed=active)
 
@@ -166,7 +165,8 @@ class AbstractEnsemble(AbstractClassifier):
     def _with_members(self, members: Any, counts: Float[Array, " classes"]) -> Self:
         """The fitted scheme. A member that lacks a side stays as it was, if it has that shape."""
         members = where_active(self._with_both_sides(counts != 0), members, self.members)
-        return replace(self, members=members, absent=(counts == 0).astype(counts.dtype))
+        # XLA would drop the NaN of a failed fit from a product with converted flags.
+        return replace(self, members=members, absent=xp.where(counts == 0, 1, 0 * counts))
 
     # The loss and the exact solution
 

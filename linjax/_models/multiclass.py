@@ -1,7 +1,7 @@
 """Many classes from two-class models: one against the rest, and one against one."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import numpy as np
@@ -9,15 +9,19 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float
 
 from .._backend import xp
-from .._core.model import AbstractClassifier, require_count
+from .._core.model import AbstractClassifier, Options, replace, require_count
+from .._core.solution import Solution, conclude
 from .._data.rows import AbstractRows, Block
 from .._data.schema import Schema
-from .._data.stacks import pair_picker
+from .._data.stacks import item, pair_picker
 from .._numerics.guarded import log_sigmoid, positive_or_one
 from .._numerics.moments import Sums
 from .._numerics.regrouping import regrouped
 from . import ensemble
+from .convex import AbstractConvexModel
 from .ensemble import AbstractEnsemble, Margins, Scores, Sides
+from .linear import class_weights, indicators
+from .multilabel import Multilabel
 
 # The pairs of 316 classes. Every row is scored by every member.
 _MAX_PAIRS = 50_000
@@ -72,6 +76,17 @@ class OneVsRest(AbstractEnsemble):
 
     def _side_sums(self, sums: Sums, sides: Sides) -> Sums:
         return regrouped(sums, sides, pooled=self.members._scatter == "pooled")
+
+    def _solve(self, rows: AbstractRows, options: Options, /, **keywords: Any) -> Solution[Self]:
+        """Convex members share each pass, as the labels of a `Multilabel` do."""
+        if rows.soft or not isinstance(self.members, AbstractConvexModel):
+            return super()._solve(rows, options, **keywords)
+        count, counts = len(self._sides), class_weights(rows, self.num_classes)
+        labels = replace(Multilabel(item(self.members, 0), count), members=self.members)
+        one_hot = rows.then(lambda block: block._replace(y=indicators(block, count).T), soft=True)
+        fit = labels._solve(one_hot, options, **keywords)
+        model = self._with_members(fit.model.members, counts)
+        return conclude(model, fit.loss, fit.status, fit.steps, fit._columns)
 
     def _combined(self, margins: Margins) -> Scores:
         return xp.pad(margins, ((0, 1), (0, 0))) if self.reference_class else margins

@@ -156,7 +156,7 @@ class Multilabel(AbstractModel):
             start = mapped(lambda member: member._start[0], self.members) * active[:, None]
             limits = options.max_steps, options.tol, self.members.use_bias
             family, l2, l1 = self._family(rows, active, keywords), keywords["l2"], keywords["l1"]
-            minimum = minimise(rows, Task(family, start, l2, l1, *limits))
+            minimum = (options.minimise or minimise)(rows, Task(family, start, l2, l1, *limits))
             model = replace(model, members=self.members._at(minimum.point[:, None]))
             loss = attach(minimum.loss, lambda: model._loss(rows, own=own, **keywords))
             return linear.concluded(model, minimum._replace(loss=loss, counts=sides))
