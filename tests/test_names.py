@@ -52,6 +52,26 @@ def test_reordered_columns_are_aligned(unfitted, make):
         assert_allclose(call(shuffled), call(X), rtol=1e-5, atol=1e-6)
 
 
+def test_tables_and_codes_are_read_by_name_too():
+    counts = (2 * FRAME).abs().round().clip(upper=2)
+    shuffled = counts[list("cadb")]
+    analysis = lj.solve(lj.CorrespondenceAnalysis(len(X), 4, num_components=2), counts).model
+    assert_allclose(analysis.row_coordinates(shuffled), analysis.row_coordinates(), atol=1e-5)
+    assert_allclose(analysis.loss(shuffled), analysis.loss(counts))
+    items = lj.solve(lj.QuantificationII((3,) * 4, 3), counts, y).model
+    assert_array_equal(items.transform(shuffled), items.transform(counts))
+    assert items.calibrate(shuffled, y).feature_names == NAMES
+
+
+def test_the_analyses_of_a_fit_read_by_name(model):
+    plain = lj.solve(lj.LogisticRegression(4, 2), FRAME, y == 1).model
+    found, expected = (lj.summary(plain, frame, y == 1) for frame in (SHUFFLED, FRAME))
+    assert found.names == ("bias", *NAMES)
+    assert_allclose(found.stderr, expected.stderr, rtol=1e-6)
+    posterior = lj.posterior(model, SHUFFLED, y, l2=0.1)
+    assert_allclose(posterior.predict_proba(SHUFFLED), posterior.predict_proba(X), atol=1e-6)
+
+
 def test_other_columns_are_refused_by_name(model):
     with pytest.raises(ValueError, match=r"lacks \['b'\] and also has \['z'\]"):
         model.predict(FRAME.rename(columns={"b": "z"}))

@@ -19,7 +19,12 @@ from scipy.spatial.distance import pdist
 
 import linjax as lj
 from linjax import plot
-from linjax.sklearn import BernoulliNaiveBayes, FisherDiscriminant
+from linjax.sklearn import (
+    BernoulliNaiveBayes,
+    FisherDiscriminant,
+    QuantificationII,
+    QuantificationIII,
+)
 
 mpl.use("agg")
 
@@ -113,6 +118,24 @@ def test_a_map_of_items_shows_their_categories():
     items = plot.correspondence_map(model).collections
     points = np.concatenate([item.get_offsets() for item in items])
     assert_array_equal(points, model.category_coordinates)
+
+
+@pytest.mark.parametrize("estimator", [QuantificationII(), QuantificationIII()], ids=str)
+def test_an_estimator_of_answers_names_its_map(estimator):
+    answers = pd.DataFrame({"$a$": np.array(NAMES)[y], "b": np.where(X[:, 0] > 0, "yes", None)})
+    labels = np.array(NAMES)[np.digitize(X[:, 0] + X[:, 1], [0, 2])]
+    ax = plot.correspondence_map(estimator.fit(answers, labels))
+    points = np.concatenate([item.get_offsets() for item in ax.collections])
+    assert_allclose(points, getattr(estimator, "category_coordinates_", estimator.category_scores_))
+    assert {"$a$", "$a$: $5 to $9", "b: missing"} <= drawn_texts(ax)
+    assert set(NAMES) <= drawn_texts(plot.projection(estimator, answers, labels))
+
+
+def test_regions_follow_the_names_of_a_frames_columns():
+    frame = pd.DataFrame(X[:, :2], columns=["a", "b"])
+    ax = plot.decision_regions(fisher(frame), frame[["b", "a"]], y, resolution=30)
+    assert ax.get_xlabel() == "a"
+    assert_array_equal(ax.collections[-3].get_offsets(), X[y == 0, :2])
 
 
 def assert_apart(texts):

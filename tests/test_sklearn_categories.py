@@ -104,6 +104,15 @@ def test_interactions_score_each_pattern_and_an_unseen_one_scores_zero():
     assert_array_equal(fitted.transform(pd.DataFrame({"a": ["z"], "b": ["p"]})), [[0]])
 
 
+@pytest.mark.parametrize("make", [pd.DataFrame, pl.DataFrame])
+def test_a_question_that_nobody_answered_changes_no_prediction(make):
+    whole, blank = make(ANSWERS), make(ANSWERS | {"skipped": [None] * 300})
+    found, expected = (
+        ours.QuantificationII().fit(x, LABELS).predict_proba(x) for x in (blank, whole)
+    )
+    assert_allclose(found, expected, atol=1e-9)
+
+
 def test_a_pipeline_survives_folds_that_lack_a_level():
     frame = FILLED.copy()
     frame.loc[0, "size"] = "unique"

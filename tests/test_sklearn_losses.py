@@ -96,6 +96,7 @@ def test_ordinal_regression_keeps_the_order_of_its_labels(labels, order):
     assert_allclose(fitted.coef_[0], peer.params[:4], atol=1e-6)
     assert_allclose(fitted.predict_proba(X), expected[:, [2, 0, 1]], atol=1e-6)
     assert_array_equal(fitted.predict(X), np.array(ORDER)[expected.argmax(1)])
+    assert_allclose(lj.summary(fitted, X, labels).stderr[-4:], peer.bse[:4], rtol=1e-4)
 
 
 @pytest.mark.parametrize(("order", "cause"), [(None, "order="), (ORDER[:2], r"\['high'\]")])

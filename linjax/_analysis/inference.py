@@ -88,7 +88,7 @@ def summary(
         likelihood.name_of(head_of(model))
         X, y, sample_weight = estimator._as_fitted(X, y, sample_weight)
         keywords |= {k: v for k, v in estimator._keywords().items() if k in model._keywords}
-        classes, precision = getattr(estimator, "classes_", None), estimator._core()
+        classes, precision = getattr(estimator, "_model_classes", None), estimator._core()
     head = head_of(model)
     family, parameter = likelihood.name_of(head)
     if classes is None and isinstance(labels := head._schema.labels, Classes):

@@ -9,8 +9,11 @@ from matplotlib.colors import to_rgba
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
+from .._data.names import aligned
+from .._data.names import column_names as names_of
 from .._models.correspondence import CorrespondenceAnalysis
 from .._models.multiple_correspondence import QuantificationIII
+from .._models.quantification import QuantificationII
 from ._drawing import GUIDE, add_legend, axes_or_new, colours, name_axes, read_names
 from ._labels import Labels
 
@@ -45,6 +48,7 @@ def decision_regions(
         plot.decision_regions(model, X[:, :2], y)
         ```
     """
+    X = aligned(X, getattr(getattr(model, "model_", model), "feature_names", None))
     points = np.asarray(X, float)
     if points.ndim != 2 or points.shape[1] != 2:
         raise ValueError(
@@ -65,6 +69,8 @@ def decision_regions(
         return model._apply(method, model._prepared(x))
 
     regions = apply("predict", grid)
+    if regions.ndim != 1 or regions.dtype.kind != "i":
+        raise TypeError(f"{type(model).__name__} doesn't predict one class, so it has no regions.")
     if hasattr(module, "undecided"):
         regions = np.where(apply("undecided", grid), -1, regions)
 
@@ -81,8 +87,7 @@ def decision_regions(
         if not inside.all():
             ax.contour(*mesh, inside, [0.5], colors="0.35", linewidths=0.7)
     _scatter(ax, points, codes, names)
-    if hasattr(X, "columns"):
-        name_axes(ax, list(map(str, X.columns)))
+    name_axes(ax, list(names_of(X) or ()))
     add_legend(ax)
     return ax
 
@@ -150,11 +155,12 @@ def correspondence_map(
     room runs out, it goes to the points that contribute most to the axes.
 
     Args:
-        model: A fitted `CorrespondenceAnalysis`; or a `QuantificationIII`, which keeps only its
-            columns: the categories of all the items, in order. An estimator brings its own names.
+        model: A fitted `CorrespondenceAnalysis`; or a `QuantificationIII` or `QuantificationII`,
+            which have only columns: the categories of all the items, in order. An estimator brings
+            its own names.
         row_names: A name for each row, such as a frame's `index`.
         column_names: A name for each column.
-        item_names: For `QuantificationIII`, a name for each item, whose categories share a colour.
+        item_names: A name for each item, whose categories share a colour.
         components: The one or two axes to show, counted from 0. By default the leading ones.
         ax: Where to draw.
 
@@ -168,24 +174,19 @@ def correspondence_map(
         ```
     """
     module = getattr(model, "model_", model)
+    coordinates, masses, sizes, notes = _map_of(module)
     if isinstance(module, CorrespondenceAnalysis):
-        sides = module.rows, module.columns
-        groups, sizes = ["rows", "columns"], [len(side.masses) for side in sides]
-        names = _own_names(model, "row", row_names, sizes[0])
+        groups, names = ["rows", "columns"], _own_names(model, "row", row_names, sizes[0])
+        column_names = module.feature_names if column_names is None else column_names
         names += _own_names(model, "column", column_names, sizes[1])
-    elif isinstance(module, QuantificationIII) and row_names is None:
-        sides, sizes = (module.categories,), module.levels
+    elif row_names is None:
+        item_names = module.feature_names if item_names is None else item_names
         groups = _own_names(model, "item", item_names, len(sizes))
         names = _own_names(model, "column", column_names, sum(sizes))
     else:
-        raise TypeError(
-            "A map needs a fitted CorrespondenceAnalysis, or a QuantificationIII and no row_names. "
-            "For rows of data, use projection."
-        )
-    shown = _read_components(components, len(module.eigenvalues))
-    points = np.concatenate([np.asarray(side.coordinates)[:, shown] for side in sides])
-    points = np.pad(points, ((0, 0), (0, 2 - len(shown))))
-    masses = np.concatenate([side.masses for side in sides])
+        raise TypeError("A map of items has no rows to name. For rows of data, use projection.")
+    shown = _read_components(components, len(notes))
+    points = np.pad(coordinates[:, shown], ((0, 0), (0, 2 - len(shown))))
 
     # The figure's area grows with the number of names, up to a width of 16 inches.
     ax = axes_or_new(ax, np.minimum(1.4 * len(points) ** 0.5, 16) * np.array([1, 0.75]))
@@ -197,12 +198,33 @@ def correspondence_map(
     ax.update_datalim([points.min(0) - room, points.max(0) + room])
     ax.autoscale_view()
     ax.set_aspect("equal", adjustable="datalim")
-    shares = np.asarray(module.eigenvalues) / (float(module.total_inertia) or 1)
-    name_axes(ax, [f"Axis {s + 1} ({shares[s]:.1%} of the inertia)" for s in shown])
+    name_axes(ax, [f"Axis {s + 1} ({notes[s]})" for s in shown])
     add_legend(ax, beside=True)
     order = np.argsort(-masses * (points**2).sum(1), kind="stable")
     Labels(ax, points[order], [names[i] for i in order], [palette[k] for k in group[order]])
     return ax
+
+
+def _map_of(module: Any) -> tuple[np.ndarray, np.ndarray, Sequence[int], list[str]]:
+    """The points' coordinates and masses, the size of each group of them, and a note on each axis."""
+    if isinstance(module, QuantificationII) and not module.interactions:
+        notes = [f"eigenvalue {value:.3g}" for value in np.asarray(module.eigenvalues)]
+        scores, shares = np.asarray(module.category_scores), np.asarray(module.category_shares)
+        return scores, shares, module.levels, notes
+    if isinstance(module, CorrespondenceAnalysis):
+        sides = module.rows, module.columns
+        sizes = [len(side.masses) for side in sides]
+    elif isinstance(module, QuantificationIII):
+        sides, sizes = (module.categories,), module.levels
+    else:
+        raise TypeError(
+            "A map needs a fitted CorrespondenceAnalysis, QuantificationIII, or QuantificationII "
+            "without interactions. For rows of data, use projection."
+        )
+    shares = np.asarray(module.eigenvalues) / (float(module.total_inertia) or 1)
+    coordinates = np.concatenate([side.coordinates for side in sides])
+    masses = np.concatenate([side.masses for side in sides])
+    return coordinates, masses, sizes, [f"{share:.1%} of the inertia" for share in shares]
 
 
 def _own_names(model: Any, kind: str, given: Iterable[Any] | None, count: int) -> list[str]:

@@ -243,8 +243,8 @@ class AbstractClassifier(LinearMixin, ClassifierMixin, AbstractEstimator):
         return self
 
     def _as_fitted(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
-        codes = positions(y, self.classes_)
-        weight = row_weights(sample_weight, self.class_weight, self.classes_, codes)
+        codes = positions(y, self._model_classes)
+        weight = row_weights(sample_weight, self.class_weight, self._model_classes, codes)
         return self._features(X, reset=False), codes, weight
 
     def predict(self, X: Any) -> np.ndarray:

@@ -76,6 +76,11 @@ class AbstractQuantification(AxesMixin, AbstractEstimator):
         padded = (np.pad(scores, ((0, 1), (0, 0))) for scores in items)
         return np.asarray(sum(map(np.ndarray.__getitem__, padded, codes.T)))
 
+    @property
+    def column_names_(self) -> list[str]:
+        """Each category's name on a map."""
+        return list(map("{}: {}".format, *self._labels("category").values()))
+
     category_scores_ = _labelled("category_scores", "category", "Each category's score.")
     item_ranges_ = _labelled("item_ranges", "item", "How far each item alone can move a row.")
 
@@ -166,11 +171,6 @@ class QuantificationIII(AbstractQuantification):
 
     def _apply(self, method: str, x: np.ndarray) -> np.ndarray:
         return self._summed_scores(x) / x.shape[1]
-
-    @property
-    def column_names_(self) -> list[str]:
-        """Each category's name on a map."""
-        return list(map("{}: {}".format, *self._labels("category").values()))
 
     @property
     def total_inertia_(self) -> float:

@@ -77,9 +77,9 @@ def _answers(column: Any) -> tuple[list[Any], np.ndarray]:
     if hasattr(column, "factorize"):  # pandas
         codes, found = column.factorize(use_na_sentinel=False)
         values = found.tolist()
-    elif hasattr(column, "rank"):  # polars
-        values = column.drop_nulls().unique().sort().to_list() + [None] * column.has_nulls()
-        codes = column.rank("dense").fill_null(len(values)).to_numpy().astype(np.intp) - 1
+    elif hasattr(column, "replace_strict"):  # polars
+        found = column.unique()
+        values, codes = found.to_list(), column.replace_strict(found, range(len(found))).to_numpy()
     else:
         found, codes = distinct(column)
         values = found.tolist()
