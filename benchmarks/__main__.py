@@ -1,34 +1,32 @@
-"""Run the benchmarks: `python -m benchmarks [suite ...] [--only text]`."""
+"""Time linjax beside its peers. Markdown goes to stdout, and every single run to stderr."""
 
 import argparse
 import importlib.metadata
 import os
 import platform
+import time
+import warnings
 
-from . import classifiers, layers, quantification, scale, sweep
-from .harness import run_jobs
+from . import headline, sweep
+from .harness import library_pages, log
 
-SUITES = {
-    "core": lambda only: run_jobs(classifiers.CORE, only),
-    "others": lambda only: run_jobs(classifiers.OTHERS + quantification.JOBS, only),
-    "layers": lambda only: run_jobs(layers.JOBS, only),
-    "scale": scale.run,
-    "sweep": sweep.run,
-}
+PARTS = headline.PARTS | {"sweep": sweep.eagerly, "sweep-jit": sweep.under_jit}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument(
-    "suites", nargs="*", help=f"any of {', '.join(SUITES)}; all but sweep by default"
-)
-parser.add_argument("--only", default="", help="run only the jobs whose name holds this text")
+parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all by default")
+parser.add_argument("--only", default="", help="run the jobs whose name this expression matches")
 arguments = parser.parse_args()
-if unknown := set(arguments.suites) - set(SUITES):
-    parser.error(f"no suite is called {unknown.pop()}")
+if unknown := set(arguments.parts) - set(PARTS):
+    parser.error(f"no part is called {unknown.pop()}")
 
-versions = (
-    f"{name} {importlib.metadata.version(name)}" for name in ("jax", "scikit-learn", "glum")
-)
+warnings.simplefilter("ignore")  # Peers warn at the loose tolerances that they are tried with.
+packages = ("jax", "numpy", "scikit-learn", "glum", "statsmodels")
+versions = (f"{name} {importlib.metadata.version(name)}" for name in packages)
 machine = f"{os.cpu_count()} cores, {platform.machine()}"
 print(machine, f"Python {platform.python_version()}", *versions, sep=", ")
-for suite in arguments.suites or list(SUITES)[:-1]:
-    SUITES[suite](arguments.only)
+library_pages()
+for part in arguments.parts or PARTS:
+    start = time.perf_counter()
+    print(f"\n<!-- {part} -->", flush=True)
+    PARTS[part](arguments.only)
+    log(f"\nThe part {part} took {time.perf_counter() - start:.0f} s.")

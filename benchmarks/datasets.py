@@ -1,16 +1,18 @@
-"""The data that is timed: synthetic sets of any shape, and real ones where they are at hand."""
+"""The data that is timed: synthetic sets of any shape, and real ones."""
 
+import functools
 import gzip
 import os
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
+from scipy import sparse
+from sklearn.datasets import load_iris
 from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.preprocessing import normalize
 
 FASHION = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 WORDNET = Path(os.environ.get("WORDNET", "/usr/share/wordnet"))
-REFERENCE = Path(os.environ.get("LINJAX_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
 
 def synthetic(rows, features, classes, *, correlated=False, rare=False, seed=0, dtype=np.float32):
@@ -44,6 +46,22 @@ def clusters(rows, features, classes, *, spread, seed=0):
     return X, y
 
 
+def documents(rows, words, classes, *, length, seed=0):
+    """Sparse rows of unit norm, whose words follow Zipf's law, with labels as in `synthetic`."""
+    rng = np.random.default_rng(seed)
+    chosen = (words ** rng.random(rows * length)).astype(np.int32) - 1
+    places = np.arange(rows, dtype=np.int32).repeat(length), chosen
+    X = normalize(sparse.csr_array((np.ones(len(chosen), np.float32), places), (rows, words)))
+    scores = X @ rng.normal(0, 2, (words, classes))
+    return X, (scores - scores.mean(0) + rng.gumbel(size=scores.shape)).argmax(1)
+
+
+def iris():
+    """Anderson and Fisher's irises, from scikit-learn."""
+    X, y = load_iris(return_X_y=True)
+    return X.astype(np.float32), y
+
+
 def fashion_mnist():
     """Xiao, Rasul and Vollgraf's training set, from Debian's dataset-fashion-mnist."""
 
@@ -56,6 +74,7 @@ def fashion_mnist():
     return images / np.float32(255), read("train-labels-idx1-ubyte.gz", 8).astype(int)
 
 
+@functools.cache
 def wordnet():
     """Princeton's WordNet, from Debian's wordnet-base: tf-idf of each gloss's words and pairs.
 
@@ -69,23 +88,4 @@ def wordnet():
     ]
     vectorizer = TfidfVectorizer(ngram_range=(1, 2), min_df=2, dtype=np.float32)
     X = vectorizer.fit_transform(entry.partition("|")[2] for entry in entries)
-    return X, np.array([int(entry.split()[1]) for entry in entries])
-
-
-def letter():
-    """Frey and Slate's letter recognition data, unscaled."""
-    table = pd.read_csv(REFERENCE / "letter.csv")
-    labels = table.pop("lettr")
-    return np.ascontiguousarray(table, np.float32), pd.factorize(labels, sort=True)[0]
-
-
-def flights():
-    """New York's flights of 2013, unscaled: was the arrival over 15 minutes late?"""
-    data = np.load(REFERENCE / "flights.npz")
-    return np.ascontiguousarray(data["X"], np.float32), (data["arr_delay"] > 15).astype(int)
-
-
-def nci60():
-    """Ross et al.'s gene expression data: 64 cell lines, 6,830 genes."""
-    data = np.load(REFERENCE / "nci60.npz")
-    return np.ascontiguousarray(data["X"], np.float32), np.unique(data["y"], return_inverse=True)[1]
+    return X.sorted_indices(), np.array([int(entry.split()[1]) for entry in entries])

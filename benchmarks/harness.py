@@ -1,59 +1,88 @@
-"""Time contenders, each in a process of its own, and print them side by side.
+"""Time first calls, each in a new process, and find the fastest peer that gets the same answer.
 
-A fresh process gives a true first call and peak memory, and lets a slow peer be stopped. The parent
-only makes the data: it never starts JAX, which can't be forked once it runs.
+The parent imports the libraries and makes the data. It fits nothing and never starts JAX, so each
+fork of it is a program that has yet to make its first call.
 """
 
+import ctypes
 import dataclasses
-import itertools
+import functools
+import gc
+import math
 import multiprocessing
+import re
 import resource
+import statistics
 import sys
 import time
-import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import scipy.linalg  # noqa: F401  Its BLAS must be loaded to be found.
+import threadpoolctl
 
-# An iterative peer has the same answer once its objective is within this share of linjax's.
+# Two fits are equally accurate if their objectives differ by less than this share.
 SAME_ANSWER = 1e-5
+TOLERANCES = (1e-3, 1e-4, 1e-5, 1e-6, 1e-8)
+# A call that takes more seconds than this is steady enough to be timed once.
+LONG = 1.5
+# The seconds that a peer's call can lose in a fork that has not settled.
+UNSETTLED = 0.02
+# A trial that is this many times as long as another may yet be of the faster peer.
+NOISE = 1.2
+MADV_POPULATE_WRITE = 23  # Linux's number for it.
+BLAS = threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Contender:
-    """One way to do a job. `attempts` are the same fit at ever tighter tolerances."""
+    """One way to do a job: `fit(X, y)`, or `fit(X, y, tol)` if it has `tolerances` to try."""
 
     name: str
-    attempts: Sequence[Callable]
-    objective: Callable = lambda result: float("nan")
-    counts: bool = True
-    """False for a contender that is shown, but is not the one that the target is set against."""
-    compiles: bool = False
-    """True for a peer whose first call, however long, says nothing of its warm time."""
+    fit: Callable
+    tolerances: Sequence[float] = ()
+    predict: Callable = lambda fitted, X: fitted.predict(X)
+    prepare: Callable = lambda X, y: (X, y)
+    """Puts the data in the form that this contender likes, before the clock starts."""
+    dtypes: Sequence[str] = ("float32", "float64")
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Job:
-    """`build()` gives linjax's contender, then the peers, the likeliest to be fastest first."""
+    X: Any
+    y: Any
+    ours: Contender
+    peers: Sequence[Contender]
+    """The likeliest to be fastest comes first, so that the others can be stopped early."""
+    objective: Callable | None = None
+    """Of a fit; lower is better. None where every contender evaluates one formula."""
+    estimator: Contender | None = None
+    """The same fit through `linjax.sklearn`."""
 
-    name: str
-    target: float | None
-    build: Callable[[], Sequence[Contender]]
-    patience: float = 30.0
-    """The seconds that a peer gets, until another has set a time to beat."""
-    goal: float | None = None
-    """The objective that a peer must reach, if it is not linjax's own."""
 
-
-@dataclasses.dataclass
-class Timing:
-    warm: float
+class Timing(NamedTuple):
     first: float
+    prediction: float
+    warm: float
     objective: float
     added_mb: float
-    peak_mb: float
-    reached: bool
+
+
+class Failure(Exception):
+    """A contender raised an error, or its process died."""
+
+
+def log(text):
+    print(text, file=sys.stderr, flush=True)
+
+
+def clock(call, *args):
+    start = time.perf_counter()
+    result = jax.block_until_ready(call(*args))
+    return time.perf_counter() - start, result
 
 
 def peak_mb():
@@ -61,137 +90,179 @@ def peak_mb():
     return peak / 1e6 if sys.platform == "darwin" else peak * 1024 / 1e6
 
 
-def clock(call):
-    start = time.perf_counter()
-    result = jax.block_until_ready(call())
-    return time.perf_counter() - start, result
+def warm_time(call, *args):
+    """The median of the calls that fit in a fifth of a second."""
+    times = [clock(call, *args)[0]]
+    while sum(times) < 0.2 and len(times) < 25:
+        times.append(clock(call, *args)[0])
+    return statistics.median(times)
 
 
-def warm_time(call, budget=1.0):
-    """The median of 3 to 50 calls, as many as fit the budget; one call if that is long."""
-    times = [clock(call)[0]]
-    while times[0] < 2 * budget and len(times) < 50 and (len(times) < 3 or sum(times) < budget):
-        times.append(clock(call)[0])
-    return float(np.median(times))
+@functools.cache
+def library_pages():
+    """The address and size of each writable region in use. Call it before any data is made."""
+    maps = Path("/proc/self/smaps")
+    pattern = r"^(\w+)-(\w+) rw-p .*?^Rss: +(\d+) kB"
+    found = re.findall(pattern, maps.read_text(), re.M | re.S) if maps.exists() else []
+    regions = [(int(a, 16), int(b, 16) - int(a, 16), int(kb) * 1024) for a, b, kb in found]
+    return [(start, size) for start, size, resident in regions if resident > size / 2]
 
 
-def start_jax():
-    """Pay what any JAX program pays once, so that a first call shows linjax's own cost."""
-    jax.jit(jax.numpy.linalg.cholesky)(np.eye(2, dtype=np.float32)).block_until_ready()
+def settle():
+    """Put a fork in the state of a new program that has made its imports.
+
+    Without this, a fork copies each of its parent's pages as it first writes to it, and starts
+    BLAS's threads, which spin for a tenth of a second. Either can double a short call.
+    """
+    with BLAS.limit(limits=1):
+        madvise = ctypes.CDLL(None).madvise
+        for start, size in library_pages():
+            madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), MADV_POPULATE_WRITE)
+    busy = True
+    while busy:
+        before = time.process_time()
+        time.sleep(0.01)
+        busy = time.process_time() - before > 0.001
 
 
-def measure(contender, goal=None, budget=1.0, heartbeat=lambda done=False: None):
-    """Time the first attempt that reaches the objective `goal`, or else the last."""
-    before = peak_mb()
-    for attempt in contender.attempts:
-        heartbeat()
-        first, result = clock(attempt)
-        peak = peak_mb()
-        heartbeat()
-        objective = float(contender.objective(result))
-        exact = goal is None or len(contender.attempts) == 1
-        reached = exact or objective <= goal + SAME_ANSWER * abs(goal)
-        if reached:
-            break
-    heartbeat(done=True)
-    repeat = reached and (goal is None or contender.compiles or first < max(3 * budget, 1))
-    warm = warm_time(attempt, budget) if repeat else first
-    return Timing(warm, first, objective, peak - before, peak, reached)
+def in_new_process(steps, limit=None):
+    """The last of three values that the generator `steps` yields in a forked process.
 
-
-def apart(work, patience=None):
-    """`work(heartbeat)` in a child process; None if `patience` runs out between heartbeats."""
+    It is None if more than `limit` seconds pass between the first two.
+    """
     context = multiprocessing.get_context("fork")
-    receive, send = context.Pipe(duplex=False)
+    receiver, sender = context.Pipe(duplex=False)
 
     def child():
-        warnings.simplefilter("ignore")
-        send.send(("result", work(lambda done=False: send.send(("beat", done)))))
+        try:
+            for value in steps:
+                sender.send(value)
+        except Exception as error:
+            sender.send(Failure(f"{type(error).__name__}: {error}".splitlines()[0][:200]))
 
+    gc.freeze()  # Or a collection in the child would copy the parent's whole heap.
     process = context.Process(target=child)
     process.start()
-    send.close()
-    wait = None
+    gc.unfreeze()
+    sender.close()
     try:
-        while receive.poll(wait):
-            kind, value = receive.recv()
-            if kind == "result":
-                return value
-            wait = None if value else patience
-        return None
+        for wait in (None, limit, None):
+            if not receiver.poll(wait):
+                return None
+            if isinstance(value := receiver.recv(), Failure):
+                raise value
+        return value
+    except EOFError:
+        raise Failure("its process died") from None
     finally:
         process.kill()
         process.join()
 
 
-def measure_linjax(contender):
-    def work(heartbeat):
-        start_jax()
-        return measure(contender, None, 1.0, heartbeat)
+@dataclasses.dataclass(frozen=True)
+class Race:
+    """A job, and how it is timed."""
 
-    return apart(work)
+    job: Job
+    predicts: bool = False
+    """Whether a first prediction of the same rows is timed after the fit."""
+    warm: bool = False
+    """Whether later calls are timed too. They then decide which peer is the fastest."""
+    runs: int = 3
+    """A time is the best of this many settled processes. With 0, the peers have only trials."""
+
+    def once(self, contender, X, *tol, limit=None, objective=None, trial=False):
+        """One process's timing. A `trial` is cheaper to start, and up to `UNSETTLED` too slow."""
+
+        def steps():
+            if not trial:
+                settle()
+            data = contender.prepare(X, self.job.y)
+            before = peak_mb()
+            yield "ready"
+            first, fitted = clock(contender.fit, *data, *tol)
+            added = peak_mb() - before
+            yield "fitted"
+            prediction = clock(contender.predict, fitted, data[0])[0] if self.predicts else 0.0
+            warm = warm_time(contender.fit, *data, *tol) if self.warm else math.nan
+            yield Timing(first, prediction, warm, objective(fitted) if objective else 0.0, added)
+
+        return in_new_process(steps(), limit)
+
+    def best(self, timing, runs, *call):
+        """The least times of `timing` and of more runs of the same call."""
+        more = [self.once(*call) for _ in range(runs) if timing.first < LONG]
+        return Timing(*np.min([timing, *more], 0))._replace(objective=timing.objective)
+
+    def linjax(self, contender):
+        timing = self.once(contender, self.job.X, objective=self.job.objective)
+        timing = self.best(timing, self.runs - 1, contender, self.job.X)
+        _log_run(contender.name, timing)
+        return timing
+
+    def trials(self, goal):
+        """Yield the timing, name and call of each peer's loosest fit whose objective is `goal`.
+
+        A peer is stopped once it can't be the fastest.
+        """
+        limit, own, options = None, self.job.X.dtype, {"objective": self.job.objective}
+        for dtype in ["float32", "float64"] if own == np.float32 else ["float64"]:
+            X = self.job.X.astype(dtype, copy=False) if own.kind == "f" else self.job.X
+            for peer in (p for p in self.job.peers if dtype in p.dtypes):
+                for tol in [(tol,) for tol in peer.tolerances] or [()]:
+                    try:
+                        timing = self.once(peer, X, *tol, limit=limit, trial=True, **options)
+                    except Failure as failure:
+                        timing = failure
+                    _log_run(", ".join(map(str, [peer.name, dtype, *tol])), timing or "stopped")
+                    if not isinstance(timing, Timing):
+                        break
+                    if timing.objective <= goal + SAME_ANSWER * abs(goal):
+                        yield timing, f"{peer.name}, {dtype}", (peer, X, *tol)
+                        # A slower start may yet be the faster when warm.
+                        allowed = timing.first * (2 if self.warm else NOISE) + UNSETTLED
+                        limit = min(limit or allowed, allowed)
+                        break
+
+    def peers(self, ours):
+        """The timing and name of each peer that is as accurate as `ours`, the fastest first."""
+        trials = sorted(self.trials(ours.objective), key=lambda run: self.seconds(run[0]))
+        if not trials:
+            raise Failure("no peer reaches linjax's objective")
+        lowest = min(timing.objective for timing, _, _ in trials)
+        if ours.objective > lowest + SAME_ANSWER * abs(lowest):
+            raise Failure(f"linjax stops at {ours.objective:.7g}, and a peer at {lowest:.7g}")
+        close = self.seconds(trials[0][0]) * NOISE + UNSETTLED
+        finalists = sum(self.seconds(timing) <= close for timing, _, _ in trials[:2])
+        timed = [
+            (self.best(timing, self.runs if place < finalists else 0, *call), name)
+            for place, (timing, name, call) in enumerate(trials)
+        ]
+        return sorted(timed, key=lambda run: self.seconds(run[0]))
+
+    def seconds(self, timing):
+        return timing.warm if self.warm else timing.first + timing.prediction
 
 
-def measure_peers(peers, goal, patience, budget=1.0):
-    """Yield each peer with its timing, or with the seconds after which it was stopped."""
-    for peer in peers:
-        timing = apart(lambda beat, peer=peer: measure(peer, goal, budget, beat), patience)
-        yield peer, timing or patience
-        if timing and timing.reached and peer.counts:
-            patience = min(patience, 1.2 * timing.first + 0.3)
+def _log_run(name, timing):
+    if isinstance(timing, Timing):
+        times = f"fit {duration(timing.first):>9}  prediction {duration(timing.prediction):>9}"
+        timing = f"{times}  objective {timing.objective:.8g}"
+    log(f"  {name:56} {timing}")
 
 
-def seconds(value):
-    return f"{value:.2f} s" if value >= 1 else f"{value * 1e3:.3g} ms"
+def duration(seconds):
+    return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms"
 
 
-def run_job(job):
-    """Print a job's contenders, and return its row of the closing table."""
-    print(f"\n{job.name}", flush=True)
-    try:
-        ours, *peers = job.build()
-    except FileNotFoundError as error:
-        print(f"  skipped: {error.filename} is absent")
-        return job.name, "no data", *[""] * 5
-    mine = measure_linjax(ours)
-    _print_line(ours.name, mine, f"adds {mine.added_mb:.0f} MB, peak {mine.peak_mb:.0f} MB")
-    best, stopped = None, None
-    for peer, timing in measure_peers(peers, job.goal or mine.objective, job.patience):
-        if not isinstance(timing, Timing):
-            print(f"  {peer.name:34} stopped after {seconds(timing)}", flush=True)
-            stopped = stopped or timing
-            continue
-        _print_line(peer.name, timing, "" if timing.reached else "stops short")
-        if timing.reached and peer.counts and (best is None or timing.warm < best[1]):
-            best = (peer.name, timing.warm)
-    if best is not None:
-        peer, ratio = (
-            f"{seconds(best[1])} ({best[0]})",
-            f"{best[1] / mine.warm:.2g}x"
-            if best[1] < 10 * mine.warm
-            else f"{best[1] / mine.warm:.0f}x",
-        )
-    elif stopped:
-        peer, ratio = f"none within {seconds(stopped)}", f"over {stopped / mine.warm:.0f}x"
-    else:
-        peer, ratio = "none reaches it" if peers else "", ""
-    target = f"{job.target:.2g}x" if job.target else ""
-    first = f"{max(mine.first - mine.warm, 0):.1f} s"
-    return job.name, seconds(mine.warm), peer, ratio, target, first, f"{mine.added_mb:.0f} MB"
+def ratio(value):
+    return f"{value:.0f}x" if value >= 9.95 else f"{value:.{1 if value >= 1 else 2}f}x"
 
 
-def _print_line(name, timing, note):
-    times = f"warm {seconds(timing.warm):>9}  first {seconds(timing.first):>9}"
-    print(f"  {name:34} {times}  objective {timing.objective:<12.8g} {note}", flush=True)
+def print_row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
-def print_table(header, rows):
-    """Print a Markdown table, as the benchmarks page holds it."""
-    print()
-    for row in itertools.chain((header, ["---"] * len(header)), rows):
-        print("| " + " | ".join(map(str, row)) + " |", flush=True)
-
-
-def run_jobs(jobs, only=""):
-    header = ("Job", "linjax", "Fastest peer", "Ratio", "Target", "First call adds", "Memory added")
-    print_table(header, [run_job(job) for job in jobs if only.lower() in job.name.lower()])
+def print_header(*cells):
+    print_row(*cells)
+    print_row(*["---"] * len(cells))

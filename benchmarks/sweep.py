@@ -1,256 +1,172 @@
-"""Every model, on every shape, through every way in, as a ratio to the fastest peer.
-
-A model's fits share a process, and so its compiled programs. The peers race on float32 data, and
-the winners are timed again on float64.
-"""
+"""Every model and function on many shapes, summed up by a geometric mean and the slow cells."""
 
 import dataclasses
-import functools
-import statistics
+import re
+from collections import defaultdict
+from functools import cache, partial
+from statistics import geometric_mean
 
 import jax
 import numpy as np
-from sklearn.datasets import load_iris
 
-import linjax as lj
-from linjax import sklearn as estimators
-
-from . import datasets, matches
-from .datasets import synthetic
-from .harness import apart, clock, measure, print_table, seconds, start_jax, warm_time
+from . import datasets, functions, models, traced
+from .harness import Failure, Race, log, print_header, print_row, ratio
 
 SHAPES = {
-    "tiny": lambda: load_iris(return_X_y=True),
-    "tall": lambda: synthetic(50_000, 16, 3),
-    "rare class": lambda: synthetic(50_000, 16, 3, rare=True),
-    "correlated": lambda: synthetic(50_000, 16, 3, correlated=True),
-    "many classes": lambda: synthetic(10_000, 16, 20),
-    "squarish": lambda: synthetic(1200, 300, 3),
-    "wide": datasets.nci60,
+    "tiny": partial(datasets.synthetic, 120, 5, 3),
+    "small": partial(datasets.synthetic, 2000, 21, 2, dtype=np.float64),
+    "tall": partial(datasets.synthetic, 70_000, 13, 3, rare=True),
+    "correlated": partial(datasets.synthetic, 15_000, 42, 4, correlated=True),
+    "many classes": partial(datasets.synthetic, 6000, 24, 17),
+    "squarish": partial(datasets.synthetic, 1500, 280, 3),
+    "wide": partial(datasets.synthetic, 90, 3500, 4),
+    "sparse": partial(datasets.documents, 12_000, 20_000, 4, length=30),
+    "sparse and tall": partial(datasets.documents, 40_000, 300, 2, length=8),
 }
-# Beside an eager fit and prediction on NumPy arrays, which every shape gets.
-OTHER_WAYS = {
-    "tiny": ("JAX arrays", "estimator", "vmap"),
-    "tall": ("JAX arrays", "batches", "estimator", "jit"),
+ALL = list(SHAPES)
+DENSE = ALL[:-2]
+NARROW = ["tiny", "small", "tall", "correlated"]
+FEW = ["tiny", "correlated"]
+
+
+def glm(family, *shapes):
+    return {f"GLM {family}": (partial(models.glm, family=family), shapes)}
+
+
+# Models that share their code with another have fewer shapes, and different ones.
+MODELS = {
+    "Least squares": (models.least_squares, ALL),
+    "Logistic": (models.logistic, ALL),
+    "Lasso": (models.lasso, [*FEW, "tall", "squarish", "wide", "sparse"]),
+    "Squared hinge": (models.squared_hinge, ["small", "tall", "many classes", "wide", "sparse"]),
+    "Perceptron": (models.perceptron, ["tiny", "tall", "many classes", "wide", "sparse"]),
+    "Fisher": (models.fisher, DENSE),
+    "LDA": (models.lda, ["tiny", "tall", "many classes", "squarish", "wide"]),
+    "QDA": (models.qda, [*NARROW, "many classes"]),
+    "Gaussian naive Bayes": (models.gaussian_bayes, ["tiny", "tall", "many classes", "wide"]),
+    "Bernoulli naive Bayes": (models.bernoulli_bayes, ["small", "tall", "wide", "sparse"]),
+    "Multinomial naive Bayes": (models.multinomial_bayes, ["tiny", "squarish", *ALL[-2:]]),
+    **glm("gaussian", "tiny", "correlated", "squarish", "sparse and tall"),
+    **glm("logit", "small", "tall", "squarish"),
+    **glm("probit", "tiny", "tall", "correlated"),
+    **glm("cloglog", "small", "correlated"),
+    **glm("poisson", "tiny", "tall", "squarish", "sparse and tall"),
+    **glm("gamma", "small", "correlated"),
+    **glm("tweedie", "tall", "sparse and tall"),
+    **glm("negative binomial", "tiny", "correlated"),
+    "Ordinal": (models.ordinal, ["tiny", "small", "many classes"]),
+    "One-vs-rest": (partial(models.scheme, name="OneVsRest"), [*FEW, "many classes", "sparse"]),
+    "One-vs-one": (partial(models.scheme, name="OneVsOne"), ["tiny", "tall", "many classes"]),
+    "Multilabel": (partial(models.scheme, name="Multilabel"), ["tall", "squarish", "sparse"]),
+    **{
+        f"{basis} basis": (partial(models.expansion, basis=basis), ["small", "tall"])
+        for basis in ("Polynomial", "RBF", "RandomFourier", "OneHot")
+    },
+    "Nonlinear discriminant": (models.nonlinear_discriminant, FEW),
+    "Quantification II": (models.quantification_ii, ["small", "tall"]),
+    "Quantification III": (models.quantification_iii, ["tiny", "tall"]),
+    "Correspondence analysis": (models.correspondence, ["tiny", "squarish", "sparse and tall"]),
 }
-COLUMNS = (
-    *("fit", "fit 64", "predict", "predict 64"),
-    *("JAX arrays", "batches", "estimator", "jit", "vmap"),
-)
-VMAPPED = 16
-BUDGET = 0.05
-"""The seconds spent on repeating a call."""
-PATIENCE = {"linjax": 60.0, "peer": 3.0}
+search = partial(functions.search, points=5)
+FUNCTIONS = {
+    "Your own loss": (traced.own_loss, FEW),
+    "`train`": (traced.training, FEW),
+    "`cross_validate`, logistic": (partial(search, name="LogisticRegression"), [*FEW, "sparse"]),
+    "`cross_validate`, least squares": (partial(search, name="LeastSquaresClassifier"), FEW),
+    "`cross_validate`, Fisher": (partial(search, name="FisherDiscriminant"), FEW),
+    "`path`": (partial(functions.lasso_path, peers=["glum", "liblinear"], points=20), FEW),
+    "`summary`": (functions.summaries, ["small", "tall"]),
+    "`likelihood_ratio`": (partial(functions.summaries, models_compared=2), FEW),
+    "`posterior`": (functions.posterior, ["small", "tall", "squarish"]),
+    "`leave_one_out`": (functions.leave_one_out, ["tiny", "tall", "squarish", "wide"]),
+    "`leverage`": (functions.leverage, ["small", "tall"]),
+    "`hat_matrix`": (functions.hat_matrix, ["small"]),
+    "`mean_difference`": (functions.mean_difference, ["tall"]),
+    "`discriminant_analysis`": (functions.criterion, ["correlated"]),
+    "`cross_coefficients`": (functions.cross_coefficients, ["squarish"]),
+    "`deviations`": (functions.deviations, ["correlated"]),
+}
+# Compiling takes seconds, so under `jit` each model has one shape, and a few have a sparse one too.
+JITTED = {name: (make, ["correlated"]) for name, (make, _) in MODELS.items()} | {
+    "Ordinal": (models.ordinal, ["small"]),
+    "Least squares": (models.least_squares, ["correlated", "sparse"]),
+    "Logistic": (models.logistic, ["correlated", "sparse"]),
+    "Multinomial naive Bayes": (models.multinomial_bayes, ["correlated", "sparse"]),
+}
 
 
-@dataclasses.dataclass
-class Cell:
-    """linjax's time for one call, and the fastest peer's once it is known."""
-
-    warm: float
-    first: float
-    objective: float | None = None
-    peer: float | None = None
-    bound: bool = False
-    """Whether the peers were stopped, so that `peer` is only a lower bound."""
-
-    @property
-    def ratio(self):
-        return self.peer and self.peer / self.warm
-
-    def __str__(self):
-        if not self.ratio:
-            return "no peer"
-        digits = 2 if self.ratio < 1 else 1 if self.ratio < 10 else 0
-        text = f"{'>' * self.bound}{self.ratio:.{digits}f}"
-        return f"**{text}**" if self.ratio < 1 else text
+@cache
+def load(shape):
+    return SHAPES[shape]()
 
 
-def shapes_for(model):
-    """A GLM has one response and no penalty here, so it has no optimum on wide data."""
-    if not model.startswith("GLM"):
-        return list(SHAPES)
-    binary = model.endswith(("logit", "probit"))
-    return ["tiny", "tall", *["rare class"] * binary, "correlated", "squarish"]
+def with_jax_started(contender):
+    """Starting JAX's back end takes longer than the whole of a small fit, and would hide it."""
+
+    def prepare(X, y):
+        jax.device_put(np.zeros(1))
+        return X, y
+
+    return dataclasses.replace(contender, prepare=prepare)
 
 
-@functools.cache
-def data(shape, dtype):
-    X, y = SHAPES[shape]()
-    return X.astype(dtype), y
+def first_calls(job, is_model):
+    """Yield each route's name, with the fastest peer's time over linjax's."""
+    race = Race(job, predicts=is_model, runs=1)
+    ours = race.linjax(with_jax_started(job.ours))
+    peers = [timing for timing, _ in race.peers(ours)]
+    yield "fit" if is_model else "function", min(t.first for t in peers) / ours.first
+    if is_model:
+        yield "prediction", min(t.prediction for t in peers) / ours.prediction
+    if job.estimator:
+        yield "estimator", race.seconds(peers[0]) / race.seconds(race.linjax(job.estimator))
 
 
-def estimator_for(model, keywords):
-    kind = getattr(estimators, type(model).__name__, None)
-    if isinstance(model, lj.OneVsRest | lj.OneVsOne):
-        return kind(estimators.LogisticRegression(**keywords))
-    return kind and kind(**keywords)
+def sweep(jobs, only, time):
+    """Print the summary of the cells that `time(name, job)` yields on each shape."""
+    routes, slow, failed = defaultdict(list), defaultdict(list), []
+    for name, (make, shapes) in jobs.items():
+        for shape in (s for s in shapes if re.search(only, f"{name}, {s}", re.IGNORECASE)):
+            log(f"\n{name}, {shape}")
+            try:
+                for route, value in time(name, make(*load(shape))):
+                    log(f"  = {name}, {shape}, {route}: {ratio(value)}")
+                    routes[route].append(value)
+                    if value < 1:
+                        slow[name].append((value, f"{shape} {route} {ratio(value)}"))
+            except Failure as failure:
+                log(f"  = {name}, {shape}: {failure}")
+                failed.append(f"{name}, {shape} ({failure})")
+    if len(routes) > 1:
+        routes["**all**"] = [value for values in routes.values() for value in values]
+    print_header("Route", "Cells", "Geometric mean", "Under 1x", "Lowest")
+    for route, values in routes.items():
+        under = sum(value < 1 for value in values)
+        print_row(route, len(values), ratio(geometric_mean(values)), under, ratio(min(values)))
+    if slow:
+        print()
+        print_header("Job", "Cells where a peer is faster")
+        for name, cells in sorted(slow.items(), key=lambda item: min(item[1])):
+            print_row(name, ", ".join(text for _, text in sorted(cells)))
+    if failed:
+        print(f"\nNot timed: {'; '.join(failed)}.")
 
 
-def way_in(way, match):
-    """The call that fits `match` in that way, or None if there is none."""
-    X, y = match.X, match.y
-
-    def solve(*data):
-        return lj.solve(match.model(), *data, **match.keywords)
-
-    if way == "estimator":
-        estimator = estimator_for(match.model(), match.keywords)
-        return estimator and (lambda: estimator.fit(X, y).model_)
-    if way == "batches":
-        batches = list(zip(np.array_split(X, 5), np.array_split(y, 5), strict=True))
-        return functools.partial(solve, batches)
-    if way == "vmap":
-        solve, X, y = jax.vmap(solve), np.stack([X] * VMAPPED), np.stack([y] * VMAPPED)
-    fit = solve if way == "JAX arrays" else jax.jit(solve)
-    return functools.partial(fit, *jax.device_put((X, y)))
+def eagerly(only):
+    sweep(MODELS | FUNCTIONS, only, lambda name, job: first_calls(job, name in MODELS))
 
 
-def time_linjax(model, suffix, group, heartbeat):
-    """The cells of `group`, a match for each shape. A refusal's cell is text."""
-    jax.config.update("jax_enable_x64", bool(suffix))
-    start_jax()
-    cells = {}
+def under_jit(only):
+    compiling = {}
 
-    def record(shape, column, call):
-        heartbeat()
-        try:
-            first, result = clock(call)
-            if isinstance(result, lj.Solution):
-                result.check()
-        except (ValueError, TypeError) as error:
-            cells[shape, column], result, said = "refused", None, f"refused: {error}"
-        else:
-            heartbeat()
-            warm = warm_time(call, BUDGET)
-            cells[shape, column] = Cell(warm, first)
-            said = f"{seconds(warm)}, first {seconds(first)}"
-        print(f"  {model}, {shape}, {column}: {said}", flush=True)
-        return result
+    def warm_calls(name, job):
+        race = Race(traced.under_jit(job), warm=True, runs=0)
+        ours = race.linjax(race.job.ours)
+        compiling[ours.first] = name
+        yield "warm fit", race.peers(ours)[0][0].warm / ours.warm
 
-    for shape, match in group.items():
-        fitted = record(shape, "fit" + suffix, match.contenders()[0].attempts[0])
-        if fitted is None:
-            continue
-        record(shape, "predict" + suffix, functools.partial(fitted.predict, match.X))
-        heartbeat(done=True)
-        cells[shape, "fit" + suffix].objective = float(match.objective(fitted))
-        for way in () if suffix else OTHER_WAYS.get(shape, ()):
-            if call := way_in(way, match):
-                record(shape, way, call)
-    return cells
-
-
-def time_peer(peer, X, goal, heartbeat):
-    """A peer's seconds to fit and to predict; no seconds if it fails or stops short."""
-    fits = []
-
-    def objective(fit):
-        fits.append(fit)
-        return peer.objective(fit)
-
-    try:
-        timing = measure(dataclasses.replace(peer, objective=objective), goal, BUDGET, heartbeat)
-    except (ValueError, np.linalg.LinAlgError):
-        return {}
-    times = {"predict": warm_time(lambda: fits[-1].predict(X), BUDGET)}
-    return times | {"fit": timing.warm} if timing.reached else times
-
-
-def race(peers, X, goal):
-    """The best (seconds, peer's name) to fit and to predict. A stopped peer has no name."""
-    best, patience = {}, PATIENCE["peer"]
-    for peer in peers:
-        times = apart(functools.partial(time_peer, peer, X, goal), patience)
-        if times is None:
-            best.setdefault("fit", (patience, ""))
-        for task, time in (times or {}).items():
-            best[task] = min(best.get(task, (np.inf, "")), (time, peer.name))
-        if "fit" in best:  # The constant allows for a peer's own first call.
-            patience = min(patience, 1.5 * best["fit"][0] + 0.25)
-    return best
-
-
-def sweep_model(model, shapes):
-    """A row of cells for each shape."""
-    rows, winners = {shape: {} for shape in shapes}, {}
-    for suffix, dtype in (("", np.float32), (" 64", np.float64)):
-        group = {shape: matches.MODELS[model](*data(shape, dtype)) for shape in shapes}
-        cells = apart(functools.partial(time_linjax, model, suffix, group), PATIENCE["linjax"])
-        stopped = {(shape, "fit" + suffix): f"over {PATIENCE['linjax']:.0f} s" for shape in group}
-        for (shape, column), cell in (stopped if cells is None else cells).items():
-            rows[shape][column] = cell
-        for shape, match in group.items():
-            row = {c: cell for (s, c), cell in (cells or {}).items() if s == shape}
-            if isinstance(row.get("fit" + suffix), Cell):
-                winners[shape] = compare(row, suffix, match, winners.get(shape))
-                ratios = ", ".join(f"{column} {cell}" for column, cell in row.items())
-                print(f"{model}, {shape}: {ratios}", flush=True)
-    return rows
-
-
-def compare(row, suffix, match, names):
-    """Give a row's cells their peers' times, among `names` if any, and name the winners."""
-    peers = [peer for peer in match.peers if not names or peer.name in names]
-    best = race(peers, match.X, row["fit" + suffix].objective)
-    for column, cell in row.items():
-        task = "predict" if column.startswith("predict") else "fit"
-        if isinstance(cell, Cell) and task in best:
-            time, name = best[task]
-            cell.peer, cell.bound = time * (VMAPPED if column == "vmap" else 1), not name
-    said = (f"{task} {seconds(time)} ({name or 'stopped'})" for task, (time, name) in best.items())
-    print(f"  peers: {', '.join(said) or 'none fits it'}", flush=True)
-    return {name for _, name in best.values() if name} if "fit" in best else None
-
-
-def worst_ratio(row):
-    """A cell that was stopped comes before any other."""
-    if any(str(cell).startswith("over") for cell in row.values()):
-        return 0
-    return min((c.ratio for c in row.values() if isinstance(c, Cell) and c.ratio), default=np.inf)
-
-
-def print_report(rows):
-    ordered = sorted(rows.items(), key=lambda item: worst_ratio(item[1]))
-    lines = [(*key, *(row.get(column, "") for column in COLUMNS)) for key, row in ordered]
-    print_table(("Model", "Shape", *COLUMNS), lines)
-    cells = {(*key, column): cell for key, row in rows.items() for column, cell in row.items()}
-    timed = {key: cell for key, cell in cells.items() if isinstance(cell, Cell)}
-    if ratios := [cell.ratio for cell in timed.values() if cell.ratio]:
-        stopped = sum(str(cell).startswith("over") for cell in cells.values())
-        print(
-            f"\nThe geometric mean of {len(ratios)} ratios is "
-            f"{statistics.geometric_mean(ratios):.1f}. Slower than the fastest peer: "
-            f"{sum(ratio < 1 for ratio in ratios)} cells. Stopped, and left out: {stopped}."
-        )
-    for traced, kind in enumerate(("eager", "jitted")):
-        added = {
-            key: cell.first - cell.warm
-            for key, cell in timed.items()
-            if (key[-1] in ("jit", "vmap")) == traced
-        }
-        if added:
-            key = max(added, key=added.get)
-            print(f"The worst {kind} first call adds {added[key]:.1f} s ({', '.join(key)}).")
-
-
-def run(only=""):
-    """Sweep the rows whose "model, shape" holds `only`."""
-    present = []
-    for shape in SHAPES:
-        try:
-            X, y = data(shape, np.float32)
-        except FileNotFoundError as error:
-            print(f"{shape}: skipped, as {error.filename} is absent")
-        else:
-            present.append(shape)
-            print(f"{shape}: {len(X):,} x {X.shape[1]:,}, {y.max() + 1} classes")
-    rows = {}
-    for model in matches.MODELS:
-        shapes = [
-            shape
-            for shape in shapes_for(model)
-            if shape in present and only.lower() in f"{model}, {shape}".lower()
-        ]
-        rows |= {(model, shape): row for shape, row in sweep_model(model, shapes).items()}
-    print_report(rows)
+    sweep(JITTED, only, warm_calls)
+    if compiling:
+        middle, longest = np.median(list(compiling)), max(compiling)
+        print(f"\nThe median first call takes {middle:.1f} s.", end=" ")
+        print(f"The longest takes {longest:.1f} s ({compiling[longest]}).")
