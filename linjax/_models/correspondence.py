@@ -88,10 +88,10 @@ def generic(shape: tuple[int, int], key: PRNGKeyArray | None) -> Any:
 class CorrespondenceAnalysis(AbstractModel):
     """Coordinates whose distances are the chi-square distances between the profiles of a table.
 
-    `X` is the table of counts, and there is no `y`. With `J` the table over its total, `P` and `R`
-    the diagonal matrices of its margins `p` and `r`, and `C = J R^-1 J' - p p'`, the loss of the
-    row coordinates `F` is `-2 tr(F'CF) + |F'PF|^2`. Empty rows and columns sit at the origin, and
-    axes past the rank of the table are zero.
+    `X` is the table of counts, dense or sparse, and there is no `y`. With `J` the table over its
+    total, `P` and `R` the diagonal matrices of its margins `p` and `r`, and `C = J R^-1 J' - p p'`,
+    the loss of the row coordinates `F` is `-2 tr(F'CF) + |F'PF|^2`. Empty rows and columns sit at
+    the origin, and axes past the rank of the table are zero.
 
     Args:
         num_rows: The table's number of rows.

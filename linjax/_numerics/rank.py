@@ -60,6 +60,8 @@ def _is_significant(covariances: Array, variances: Array, size: Array) -> Bool[A
 
 def unresolved_constants(sums: Sums, scale: Array, constant: Array) -> Bool[Array, " features"]:
     """The columns that count as `constant`, though they vary by whole units or with the labels."""
+    if known(~constant.any()):
+        return constant
     sums = stop_gradient(sums)
     center, means = sums.centred()
     variances = (sums.spread() / scale) ** 2 + sums.priors @ (means / scale) ** 2
