@@ -98,9 +98,8 @@ def combine(coefficients: Float[Array, "sums rows"], x: Design) -> Float[Array, 
         return x.rmatmul(coefficients.T).T
     if len(coefficients) == 1 and not is_host():  # XLA's kernel for one sum walks `x` by columns.
         return (coefficients.T * x).sum(0, keepdims=True)
-    return xp.dot(
-        coefficients, x
-    )  # NumPy's `@` keeps the interpreter's lock if the result is small.
+    # NumPy's `@` keeps the interpreter's lock if the result is small.
+    return xp.dot(coefficients, x)
 
 
 def gram(x: Design, weight: Float[Array, " rows"] | None = None) -> Float[Array, "width width"]:
@@ -125,6 +124,8 @@ def _symmetric_product(a: Array, b: Array) -> Array:
 def finite_rows(x: Design) -> Bool[Array, " rows"]:
     """Which rows, of any shape, hold no NaN or infinity."""
     x = stop_gradient(x)
+    if is_sparse(x) and known(xp.isfinite(x.entries.sum())):
+        return xp.ones(len(x), bool)
     if x.ndim != 2:
         return xp.isfinite(x).all(tuple(range(1, x.ndim)))
     return xp.isfinite(project(xp.full((1, x.shape[1]), _HEADROOM), x)[0])

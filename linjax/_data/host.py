@@ -28,6 +28,8 @@ _BLOCK_ENTRIES = 2**21
 _MOST_ROWS, _LEAST_ROWS, _LARGEST_BLOCK = 2**15, 2**11, 2**23
 # Fewer rows, or stored entries, than this don't repay the start of a thread.
 _THREAD_ROWS, _THREAD_ENTRIES = 2**12, 2**17
+# A product takes about this many times as long over a stored entry as over a dense one.
+_SPARSE_COST = 4
 # Features that a stage has widened are kept between passes up to this many entries.
 _RETAINED_ENTRIES = 2**25
 
@@ -184,7 +186,14 @@ class HostRows(AbstractRows):
             values = function(load(), *args)  # They may be views of a buffer that is reused.
             return jax.tree.map(np.array, values) if self.size is None else values
 
-        parts = [part for loaders in self._rounds() for part in in_threads(result, loaders)]
+        stored: Any = None if self.size is None else _source(self.data.x)
+        entries = (
+            _SPARSE_COST * len(stored.entries)
+            if is_sparse(stored)
+            else (self.size or np.inf) * self.width
+        )
+        each = in_threads if entries >= _BLOCK_ENTRIES else map  # A map does little for each entry.
+        parts = [part for loaders in self._rounds() for part in each(result, loaders)]
         return parts[0] if len(parts) == 1 else jax.tree.map(lambda *a: np.concatenate(a), *parts)
 
     def whole(self) -> Block:

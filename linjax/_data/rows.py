@@ -25,8 +25,8 @@ STATIC = {"static": True}
 
 # A core makes this many multiplications in about a hundredth of a second.
 _QUICK_PRODUCT = 2**29
-# A dense Gram matrix of so few features costs no more than an iteration's sparse products.
-_NARROW = 128
+# To factorise the Gram matrix of so few features costs no more than an iteration's products.
+_NARROW = 512
 # How many rows batches are taken to have.
 _MANY_ROWS = 2**20
 

@@ -82,11 +82,11 @@ class HostSparse(AbstractSparse):
     @classmethod
     def of(cls, matrix: Any) -> Self:
         """From any of SciPy's formats. The caller's matrix is never changed."""
-        rows = scipy.sparse.csr_array(matrix)
+        rows = matrix.tocsr()
         if not rows.has_canonical_format:
             rows = rows.copy()
             rows.sum_duplicates()
-        return cls(rows)
+        return cls(scipy.sparse.csr_array(rows))
 
     def _of_parts(self, entries: np.ndarray, indices: np.ndarray, starts: np.ndarray) -> Self:
         shape = (len(starts) - 1, self.shape[1])
@@ -96,11 +96,15 @@ class HostSparse(AbstractSparse):
         if not isinstance(rows, slice) or rows.step is not None:
             return type(self)(self.matrix[rows])
         start, stop, _ = rows.indices(len(self))
+        if stop - start == len(self):
+            return self
         starts = self.matrix.indptr[start : stop + 1]
         kept = slice(starts[0], starts[-1])
         return self._of_parts(self.entries[kept], self.matrix.indices[kept], starts - starts[0])
 
     def with_entries(self, entries: np.ndarray) -> Self:
+        if entries is self.entries:
+            return self
         return self._of_parts(entries, self.matrix.indices, self.matrix.indptr)
 
     def by_row(self, values: np.ndarray) -> np.ndarray:

@@ -199,9 +199,8 @@ class FisherDiscriminant(AbstractLinearClassifier, AbstractPriorClassifier, Abst
     def _solve(self, rows: AbstractRows, options: Options, **keywords: Any) -> Solution[Self]:
         if not self._uses_sums(rows, keywords):
             return self._by_regression(rows, options, **keywords)
-        rows = rows.densified()
         if rows.is_wide and self.num_classes < rows.width:
-            span = discriminant.wide_span(rows, self.num_classes, **keywords)
+            span = discriminant.wide_span(rows.densified(), self.num_classes, **keywords)
             return self._within_span(rows, span, **keywords)
         return self._from_sums(class_sums(rows, self.num_classes), rows, **keywords)
 

@@ -49,7 +49,8 @@ class AbstractGaussianClassifier(AbstractGenerativeClassifier):
 
     @property
     def _schema(self) -> Schema:
-        return Schema(self.means.shape[-1], Classes(self.num_classes))
+        linear = self._scatter == "pooled"
+        return Schema(self.means.shape[-1], Classes(self.num_classes), sparse=linear)
 
     @property
     @dispatched
@@ -69,7 +70,9 @@ class AbstractGaussianClassifier(AbstractGenerativeClassifier):
             else sizes / positive_or_one(sizes.sum()) * sums.total_weight
         )
         blend = self._blend(counts, **keywords)
-        measured = rows.sum(gaussian.scatter_traces, self.means, blend.mix, self.precision)
+        measured = rows.densified().sum(
+            gaussian.scatter_traces, self.means, blend.mix, self.precision
+        )
         traces = gaussian.blend_traces(self.precision, self.means, sums, blend, measured)
         return self._likelihood(counts / sums.total_weight, traces)
 

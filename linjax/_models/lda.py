@@ -149,7 +149,7 @@ class LinearDiscriminantAnalysis(AbstractLinearClassifier, AbstractGaussianClass
     def _solve(self, rows: AbstractRows, options: Options, **keywords: Any) -> Solution[Self]:
         if not rows.is_wide or rows.width <= _NARROW:
             return self._from_sums(class_sums(rows, self.num_classes), rows, **keywords)
-        rows = rows.like(rows.whole())
+        rows = rows.like(rows.densified().whole())
         sums = class_sums(rows, self.num_classes, "diagonal")
         unresolved = unresolved_constants(sums, *standard_units(sums, keywords["l2"]))
         return self._estimate(sums, SubspacePrecision.of(rows, sums, **keywords), False, unresolved)

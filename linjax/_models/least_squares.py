@@ -156,9 +156,8 @@ class LeastSquaresClassifier(AbstractLinearClassifier, AbstractClosedForm):
                 self, family, rows, options, l2 / 2, l1 if l1 is None else l1 / 2
             )
             return replace(half, loss=2 * half.loss)
-        rows = rows.densified()
         if rows.is_wide:
-            return self._by_kernel(rows.whole(), family, l2)
+            return self._by_kernel(rows.densified().whole(), family, l2)
         sums = (
             target_sums(rows, family.targets) if rows.soft else class_sums(rows, self.num_classes)
         )

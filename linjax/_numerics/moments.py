@@ -11,13 +11,14 @@ from jaxtyping import Array, Float
 
 from .._backend import (
     add_at,
+    is_host,
     known,
     rounded,
     segment_max,
     stop_gradient,
     xp,
 )
-from .._data.design import combine, gram
+from .._data.design import combine, gram, is_sparse
 from .._data.limits import require_room
 from .._data.rows import AbstractRows, Block
 from .cholesky import diagonal
@@ -32,6 +33,8 @@ _SUM_ROUNDINGS = 1024
 _MODERATE = 2.0**30
 # A mean within this many standard deviations of 0 costs sums of squares less than a digit.
 _NEAR_ZERO = 2
+# Up to this share of stored entries, a sparse Gram matrix is quicker than BLAS's dense one.
+_SPARSE_SHARE = 1 / 16
 # Among many rows, so few give a rough standard deviation for far less than centring costs.
 _FEW_ROWS, _MANY_ROWS = 32, 1024
 
@@ -90,10 +93,14 @@ class Sums(NamedTuple):
         # One factor at a time: their product may overflow where the scatter is 0.
         return (self.scatter * ratio) * (ratio if self.scatter.ndim == 2 else ratio[:, None])
 
+    @property
+    def squares(self) -> Float[Array, "groups features"]:
+        """The diagonals of the scatter."""
+        return self.scatter if self.scatter.ndim == 2 else diagonal(self.scatter)
+
     def spread(self) -> Float[Array, " features"]:
         """Each feature's pooled standard deviation within classes, without derivatives."""
-        squares = self.scatter if self.scatter.ndim == 2 else diagonal(self.scatter)
-        spread = positive_or_one(self.unit) * xp.sqrt(squares.sum(0) / self.total_weight)
+        spread = positive_or_one(self.unit) * xp.sqrt(self.squares.sum(0) / self.total_weight)
         return stop_gradient(spread)
 
     def lost_in_rounding(self) -> Float[Array, "classes features"]:
@@ -111,7 +118,7 @@ def class_sums(rows: AbstractRows, num_classes: int, scatter: Scatter = "pooled"
     _require_room(rows.width, num_classes, scatter)
     if rows.sparse and scatter == "diagonal":
         return rows.reduce(lambda block: _sparse_sums(block, num_classes), merge)
-    return rows.densified().reduce(lambda block: _block_sums(block, num_classes, scatter), merge)
+    return _sums(rows, num_classes, scatter, lambda block: None)
 
 
 def target_sums(
@@ -119,7 +126,22 @@ def target_sums(
 ) -> Sums:
     """The sums of all rows as one class, with those of `targets(block)`: (targets, rows)."""
     _require_room(rows.width, 1, scatter)
-    return rows.densified().reduce(lambda b: _block_sums(b, 1, scatter, targets(b)), merge)
+    return _sums(rows, 1, scatter, targets)
+
+
+def _sums(rows: AbstractRows, classes: int, scatter: Scatter, targets: Callable) -> Sums:
+    """From the stored entries if they are few and need no centring, and else from dense blocks."""
+
+    def of_block(block: Block) -> Sums:
+        return _block_sums(block, classes, scatter, targets(block))
+
+    if rows.sparse and scatter == "pooled" and is_host():
+        entries, size = rows.sum(lambda block: (len(block.x.entries), len(block.x)))
+        if entries < _SPARSE_SHARE * size * rows.width:
+            sums = rows.reduce(of_block, merge)
+            if _are_exact(sums, scatter):
+                return sums
+    return rows.densified().reduce(of_block, merge)
 
 
 def _require_room(width: int, num_classes: int, scatter: Scatter) -> None:
@@ -149,16 +171,19 @@ def _block_sums(block: Block, classes: int, scatter: Scatter, targets: Any = Non
             sums if targets is None else sums._replace(targets=_targets(targets, z, weight, sums))
         )
 
+    def about_zero() -> Sums:
+        sums = about(0 * means, x, xp.asarray(means, float), xp.ones(x.shape[1]))
+        return sums._replace(unit=1.0 * (sums.squares.any(0) | means.any(0)))
+
+    if is_sparse(x):
+        return about_zero()
     # Columns of moderate size whose means are near 0 need no centred copy. A few rows suggest that.
     few = slice(None, None, len(x) // _FEW_ROWS + 1)
-    if known(len(x) >= _MANY_ROWS) and _need_no_centring(
-        means, ((x[few] - means[y[few]]) ** 2).mean(0)
-    ):
-        sums = about(0 * means, x, xp.asarray(means, float), xp.ones(x.shape[1]))
-        squares = sums.scatter if scatter == "diagonal" else diagonal(sums.scatter)
-        sizes = counts.sum() if scatter == "pooled" else positive_or_one(counts)[:, None]
-        if _need_no_centring(means / 2, squares / sizes):
-            return sums._replace(unit=1.0 * squares.any(0))
+    many = known(len(x) >= _MANY_ROWS)
+    if many and _are_near_zero(means, ((x[few] - means[y[few]]) ** 2).mean(0)):
+        sums = about_zero()
+        if _are_exact(sums, scatter):
+            return sums
 
     anchor = _anchors(*stop_gradient((x, y, weight, means)))
     z = centred_on(anchor, x, y)
@@ -168,7 +193,13 @@ def _block_sums(block: Block, classes: int, scatter: Scatter, targets: Any = Non
     return about(anchor, z, class_totals(z, y, shares, classes), unit)
 
 
-def _need_no_centring(means: Array, variances: Array) -> bool:
+def _are_exact(sums: Sums, scatter: Scatter) -> bool:
+    """Whether sums that were taken about 0 have kept their digits."""
+    sizes = sums.total_weight if scatter == "pooled" else positive_or_one(sums.counts)[:, None]
+    return _are_near_zero(sums.means / 2, sums.squares / sizes)
+
+
+def _are_near_zero(means: Array, variances: Array) -> bool:
     moderate = (variances < _MODERATE**2) & (variances > _MODERATE**-2)
     near = xp.abs(means) <= _NEAR_ZERO * xp.sqrt(variances)
     return known((near & (moderate | (variances == 0))).all())

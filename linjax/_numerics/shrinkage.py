@@ -5,7 +5,6 @@ from jaxtyping import Array, Float
 from .._backend import xp
 from .._data.design import zeroed
 from .._data.rows import AbstractRows, Block
-from .cholesky import diagonal
 from .classes import own
 from .guarded import positive_or_one, root
 from .moments import Sums, class_sums
@@ -31,9 +30,8 @@ def ledoit_wolf(rows: AbstractRows, num_classes: int, *, per_class: bool = False
 
 def _standardisation(sums: Sums, *, per_class: bool) -> tuple[Array, Array]:
     """Each group's inverse standard deviations, in multiples of the unit, and its weight."""
-    squares = sums.scatter if sums.scatter.ndim == 2 else diagonal(sums.scatter)
     counts = sums.counts if per_class else sums.total_weight[None]
-    squares = squares if per_class else squares.sum(0, keepdims=True)
+    squares = sums.squares if per_class else sums.squares.sum(0, keepdims=True)
     return root(counts[:, None] * (squares != 0) / positive_or_one(squares)), counts
 
 
