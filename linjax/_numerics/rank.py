@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from jaxtyping import Array, Bool, Float
 
-from .._backend import epsilon, linalg, scan, stop_gradient, when, xp
+from .._backend import epsilon, known, linalg, scan, stop_gradient, when, xp
 from .._data.design import project
 from .._data.rows import AbstractRows, Block
 from .cholesky import diagonal, diagonal_matrix, row_inflations, safe_inverse_factor
@@ -81,16 +81,16 @@ def rounding_noise(residuals: Residuals, variances: Array) -> tuple[Array, Array
     return own + offset, own, (_ONE_ROUNDING * epsilon() * center) ** 2
 
 
-def null_space(residuals: Residuals, ridge: Matrix, known: NullSpace) -> NullSpace:
-    """Add to the `known` null space, of constant columns, that of the total covariance.
+def null_space(residuals: Residuals, ridge: Matrix, constants: NullSpace) -> NullSpace:
+    """Add to the null space of the `constants` that of the total covariance.
 
     A direction that the ridge holds far more firmly than the noise shakes it is harmless, and stays.
     """
     rows, sums, scale = residuals
-    varying = 1 - diagonal(known.null)
+    varying = 1 - diagonal(constants.null)
     # The rows are measured as one class: the errors of the class means would pass for spread.
     merged = as_one_class(sums)
-    total = blended(merged, Blend(0.0), scale, known.null)
+    total = blended(merged, Blend(0.0), scale, constants.null)
     variances = diagonal(total.scatter[0] + ridge)
     noise, own, one_rounding = (part * varying for part in rounding_noise(residuals, variances))
     noisy = total._replace(ridge=(ridge + diagonal_matrix(noise))[None])
@@ -98,7 +98,7 @@ def null_space(residuals: Residuals, ridge: Matrix, known: NullSpace) -> NullSpa
 
     # Each direction has variance 1, of which the noise, the ridge and the rows have a share.
     shaken = row_inflations(directions, noise)
-    held = ((directions @ (ridge + known.null)) * directions).sum(1)
+    held = ((directions @ (ridge + constants.null)) * directions).sum(1)
     spread = 1 - shaken - held
     size = sums.total_weight if rows.size is None else rows.size
     labelled = _is_significant(right_sides(sums, scale) @ directions.T, spread, size)
@@ -115,9 +115,11 @@ def null_space(residuals: Residuals, ridge: Matrix, known: NullSpace) -> NullSpa
         extreme = (shaken > _VISIBLE_SHARE) & _only_in_extremes(rows, directions / scale, involved)
         null, keep = _projectors(xp.where(is_null[:, None], directions * varying, 0), scale)
         unresolved = (involved & (hidden | extreme)[:, None]).any(0)
-        return NullSpace(known.null + null, known.keep @ keep, known.unresolved | unresolved)
+        return NullSpace(
+            constants.null + null, constants.keep @ keep, constants.unresolved | unresolved
+        )
 
-    return when((is_null | (shaken > _VISIBLE_SHARE)).any(), found, known)
+    return when((is_null | (shaken > _VISIBLE_SHARE)).any(), found, constants)
 
 
 def _only_in_extremes(
