@@ -1,5 +1,6 @@
 """Factorisations. A failure gives NaN, never an exception. None of them has a derivative."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,9 +13,12 @@ from jax import lax
 from jax.custom_batching import custom_vmap, sequential_vmap
 
 from .context import is_host
+from .threads import single_threaded_blas
 
 # Up to this size, a stack of matrices is factorised more quickly without LAPACK.
 _SMALL = 28
+# From this size, a factorisation outlasts the spinning of other threads.
+_LARGE = 2048
 
 
 def _singly(function: Callable[..., Any], *matrices: Any, on_cpu: Any = sequential_vmap) -> Any:
@@ -77,7 +81,8 @@ def solve_triangular(matrix: Any, right: Any, *, lower: bool) -> Any:
     columns = right.reshape(len(right), -1)
     if is_host():
         trsm = scipy.linalg.get_blas_funcs("trsm", (matrix, columns))
-        return trsm(1, matrix, columns, lower=lower).reshape(right.shape)
+        with _scipy_threads(matrix):
+            return trsm(1, matrix, columns, lower=lower).reshape(right.shape)
     solver = functools.partial(lax.linalg.triangular_solve, left_side=True, lower=lower)
     return _singly(solver, matrix, columns).reshape(right.shape)
 
@@ -94,10 +99,16 @@ def inverse_cholesky(matrix: Any) -> Any:
         small = len(matrix) <= _SMALL
         return _singly(_by_lapack, matrix, on_cpu=_eliminating if small else sequential_vmap)
     potrf, trtri = scipy.linalg.get_lapack_funcs(("potrf", "trtri"), (matrix,))
-    upper, failed = potrf(matrix.T)  # LAPACK reads by columns, so this is not rearranged.
-    if failed or not np.isfinite(upper.trace()):
-        return np.full_like(matrix, np.nan)
-    return trtri(upper, overwrite_c=True)[0].T
+    with _scipy_threads(matrix):
+        upper, failed = potrf(matrix.T)  # LAPACK reads by columns, so this is not rearranged.
+        if failed or not np.isfinite(upper.trace()):
+            return np.full_like(matrix, np.nan)
+        return trtri(upper, overwrite_c=True)[0].T
+
+
+def _scipy_threads(matrix: np.ndarray) -> contextlib.AbstractContextManager[None]:
+    """SciPy has a BLAS of its own, whose threads would contend with NumPy's as those spin."""
+    return single_threaded_blas() if len(matrix) < _LARGE else contextlib.nullcontext()
 
 
 def _by_lapack(matrix: jax.Array) -> jax.Array:

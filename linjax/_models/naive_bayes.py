@@ -190,7 +190,15 @@ class _Tallies(NamedTuple):
 
     counts: Float[Array, " classes"]
     on: Float[Array, "classes features"]
-    off: Float[Array, "classes features"]
+    off: Float[Array, "classes features"] | None
+    """None for sparse rows, where it is whatever `on` leaves."""
+
+    def smoothed(self, smoothing: Any) -> tuple[Array, Array]:
+        """`on` and `off`, each with `smoothing` added."""
+        if self.off is not None:
+            return self.on + smoothing, self.off + smoothing
+        off = (self.counts[:, None] + smoothing) - self.on
+        return self.on + smoothing, off if known(off.min() >= 0) else xp.maximum(off, 0)
 
 
 class _BernoulliScores(NamedTuple):
@@ -284,7 +292,8 @@ class BernoulliNaiveBayes(AbstractLinearClassifier, AbstractGenerativeClassifier
 
     def _loss(self, rows: AbstractRows, *, smoothing: Any, total: Any) -> Float[Array, ""]:
         tallies, total = rows.sum(_tally, self.num_classes), positive_or_one(total)
-        shares, on, off = (part / positive_or_one(tallies.counts.sum()) for part in tallies)
+        size = positive_or_one(tallies.counts.sum())
+        shares, on, off = (part / size for part in (tallies.counts, *tallies.smoothed(0)))
         ones = (on + smoothing / total) * log_sigmoid(self.logits)
         zeros = (off + smoothing / total) * log_sigmoid(-self.logits)
         return self._label_loss(shares) - (ones + zeros).sum()
@@ -300,20 +309,20 @@ class BernoulliNaiveBayes(AbstractLinearClassifier, AbstractGenerativeClassifier
         return self._estimate(_tally_sums(sums), smoothing)
 
     def _estimate(self, tallies: _Tallies, smoothing: Any) -> Solution[Self]:
-        counts, on, off = tallies
-        ones, zeros, size = on + smoothing, off + smoothing, counts[:, None] + 2 * smoothing
-        log_on, log_off = log_share(ones, size), log_share(zeros, size)
-        model = replace(self, log_priors=log_priors(counts), logits=log_on - log_off)
-        likelihood = (xp.vdot(ones, log_on) + xp.vdot(zeros, log_off)) / counts.sum()
-        loss = model._label_loss(counts / counts.sum()) - likelihood
-        return conclude(model, loss, data_status(counts, xp.isfinite(on.sum())))
+        counts, (ones, zeros) = tallies.counts, tallies.smoothed(smoothing)
+        logits, log_off = (log_share(a, counts[:, None] + 2 * smoothing) for a in (ones, zeros))
+        likelihood = xp.vdot(ones, logits) + xp.vdot(zeros, log_off)
+        logits -= log_off
+        model = replace(self, log_priors=log_priors(counts), logits=logits)
+        loss = model._label_loss(counts / counts.sum()) - likelihood / counts.sum()
+        return conclude(model, loss, data_status(counts, xp.isfinite(likelihood)))
 
 
 def log_share(parts: Array, whole: Array) -> Array:
     """`log(parts / whole)`, finite for a part of 0."""
     shares = parts / positive_or_one(whole)
     if known(shares.min() > 0):
-        return xp.log(shares)
+        return xp.log(shares, out=shares)
     return xp.where(shares == 0, _LOG_NEVER, xp.log(positive_or_one(shares)))
 
 
@@ -322,7 +331,7 @@ def _tally(block: Block, classes: int) -> _Tallies:
     x, y, weight, _ = block
     counts, on = class_counts(y, weight, classes), class_totals(x, y, weight, classes)
     if is_sparse(x):
-        return _Tallies(counts, on, xp.maximum(counts[:, None] - on, 0))
+        return _Tallies(counts, on, None)
     return _Tallies(counts, on, class_totals(1 - x, y, weight, classes))
 
 

@@ -7,12 +7,12 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._backend import as_result, linalg, rounded, stop_gradient, when, xp
-from .._data.design import combine, project
+from .._backend import as_result, rounded, stop_gradient, when, xp
+from .._data.design import combine, gram, project
 from .._data.limits import require_room
 from .._data.rows import AbstractRows
 from . import wide
-from .cholesky import diagonal
+from .cholesky import diagonal, diagonal_matrix, safe_inverse_factor
 from .covariance import standard_units, variance_floor
 from .discriminant import span_blend, uniform_ridge_scale
 from .gaussian import Precision, Vectors, positive, unconstrained
@@ -69,10 +69,10 @@ class SubspacePrecision(eqx.Module):
         log_floor = math.log(variance_floor()) / 2
 
         def without_outside() -> Array:
-            spanning = xp.concatenate(
-                [(stop_gradient(basis) / standard).T, xp.diag(1.0 * ~present)]
-            )
-            stretch = xp.log(xp.abs(diagonal(linalg.qr(spanning, "r")))).sum()
+            spanning = stop_gradient(basis) * (standard.min() / standard).astype(basis.dtype)
+            kernel = gram(spanning.T) + diagonal_matrix(1.0 * ~present)
+            shrunk = diagonal(safe_inverse_factor(kernel, rows.epsilon)) * standard.min()
+            stretch = -xp.where(present, xp.log(shrunk), 0).sum()
             return -stretch - xp.log(standard).sum() - (len(unit) - present.sum()) * log_floor
 
         in_constants = (filled & constant) * (xp.log(stop_gradient(unit) / standard) - log_floor)
