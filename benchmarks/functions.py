@@ -94,7 +94,7 @@ def lasso_path(X, y, peers=("glum",), points=100):
 
     def by_glum(X, y, tol):
         make = partial(glum.GeneralizedLinearRegressor, family="binomial", l1_ratio=1)
-        fit = make(alpha=penalties, alpha_search=True, gradient_tol=tol).fit(X, y)
+        fit = make(alpha=penalties.tolist(), alpha_search=True, gradient_tol=tol).fit(X, y)
         return fit.coef_path_, fit.intercept_path_
 
     def by_adelie(X, y, tol):
