@@ -303,7 +303,7 @@ def test_batches_sorted_by_class_give_the_whole_fit(estimator):
 @each(CLOSED_FORMS)
 def test_partial_fit_goes_on_from_fit(estimator):
     resumed = pickle.loads(pickle.dumps(clone(estimator).fit(X[::2], y[::2])))
-    resumed.partial_fit(X[1::2], y[1::2])
+    resumed.partial_fit(sparse.csr_array(X[1::2]), y[1::2])
     assert_allclose(scores(resumed), scores(clone(estimator).fit(X, y)), atol=1e-10)
 
 
@@ -399,8 +399,9 @@ def test_select_from_model_keeps_each_feature_that_the_lasso_keeps():
 
 @pytest.mark.parametrize("category", [lj.ConvergenceWarning, exceptions.ConvergenceWarning])
 def test_either_librarys_filter_silences_the_warning(category):
-    with pytest.warns(category, match="separable"):
-        ours.LogisticRegression().fit(X, X[:, 0] > 0)
+    with pytest.warns(category, match="separable.*'a'") as caught:
+        ours.LogisticRegression().fit(pd.DataFrame(X, columns=list("abcd")), X[:, 0] > 0)
+    assert caught[0].filename == __file__
     with warnings.catch_warnings(action="ignore", category=category):
         ours.LogisticRegression().fit(X, X[:, 0] > 0)
 

@@ -149,6 +149,11 @@ def test_cases_are_tabulated(make):
     assert not fitted.transform(make({"size": ["huge"], "price": ["free"]})).any()
 
 
+def test_one_of_the_two_columns_of_cases_may_be_numbers():
+    fitted = ours.CorrespondenceAnalysis().fit(SURVEY[["size", "rooms"]])
+    assert fitted.column_names_ == ["2", "3", "10", "missing"]
+
+
 def test_weights_count_cases():
     long = TABLE.stack().reset_index(name="count")
     fitted = ours.CorrespondenceAnalysis().fit(long[["size", "price"]], None, long["count"])

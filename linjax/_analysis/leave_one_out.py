@@ -12,6 +12,7 @@ from .._core.model import Options, replace
 from .._core.running import report, run
 from .._core.solution import Solution
 from .._data.design import finite_rows, gram, zeroed
+from .._data.names import aligned
 from .._data.rows import AbstractRows, Block
 from .._fitting.solve import fit, with_keywords_checked
 from .._models.convex import AbstractConvexModel
@@ -76,7 +77,7 @@ def leave_one_out(
             "leave_one_out takes least squares, LDA and the models of a smooth convex loss, not a "
             f"{type(head).__name__}. Use cross_validate for other models."
         )
-    rows, checked = model._read(X, y, sample_weight, keywords)
+    rows, checked = model._read(aligned(X, model.feature_names), y, sample_weight, keywords)
     if rows.size is None:
         raise TypeError("leave_one_out needs X and y as arrays, not as batches.")
     require_smooth("leave_one_out", checked, "Use cross_validate.")

@@ -5,6 +5,9 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextvars import ContextVar
+from inspect import currentframe
+from itertools import takewhile
+from traceback import walk_stack
 from typing import Any, Generic, Self, TypeVar
 
 import equinox as eqx
@@ -30,17 +33,26 @@ class ConvergenceWarning(UserWarning):
     """A fit gave a usable model that is not at an optimum."""
 
 
-_WARNING = ContextVar("linjax_warning", default=ConvergenceWarning)
+_CALLER: ContextVar[tuple[type[Warning], Any]] = ContextVar(
+    "linjax_caller", default=(ConvergenceWarning, None)
+)
 
 
 @contextlib.contextmanager
-def warn_as(category: type[ConvergenceWarning]) -> Iterator[None]:
-    """Let the fits of this thread warn with a subclass of `ConvergenceWarning`."""
-    token = _WARNING.set(category)
+def reporting(category: type[ConvergenceWarning], names: Any) -> Iterator[None]:
+    """For an estimator: let this thread's fits warn with `category`, and call columns by `names`."""
+    token = _CALLER.set((category, names))
     try:
         yield
     finally:
-        _WARNING.reset(token)
+        _CALLER.reset(token)
+
+
+def _warn(message: str) -> None:
+    """Warn at the user's own line, since Python shows a warning only once for each line."""
+    packages = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(currentframe()))
+    depth = len(list(takewhile(lambda name: name.startswith(("linjax.", "equinox.")), packages)))
+    warnings.warn(message, _CALLER.get()[0], stacklevel=depth + 1)
 
 
 class Status(eqx.Enumeration):
@@ -201,7 +213,7 @@ class Solution(Displayed, eqx.Module, Generic[Model]):
                 message = f"Fit {place} ({len(at_fault)} of {codes.size} at fault): {message}"
             if failed.any():
                 raise ValueError(message)
-            warnings.warn(message, _WARNING.get(), stacklevel=2)
+            _warn(message)
         return self
 
     def _table(self) -> Table:
@@ -231,14 +243,11 @@ class Solution(Displayed, eqx.Module, Generic[Model]):
         return Table(caption, [header, *abridged(loss.size, line, np.flatnonzero(codes)[:1])])
 
     def _name_columns(self, index: tuple[int, ...]) -> str:
-        found = [] if self._columns is None else np.flatnonzero(np.asarray(self._columns)[index])
-        names = getattr(self.model, "feature_names", None)
-        named = (
-            names is not None
-            and self._columns is not None
-            and len(names) == self._columns.shape[-1]
-        )
-        shown = [repr(names[j]) if names and named else str(j) for j in found[:_SHOWN_COLUMNS]]
+        mask = np.zeros(0, bool) if self._columns is None else np.asarray(self._columns)[index]
+        names = getattr(self.model, "feature_names", None) or _CALLER.get()[1]
+        names = range(len(mask)) if names is None or len(names) != len(mask) else names
+        found = np.flatnonzero(mask)
+        shown = [repr(names[j]) for j in found[:_SHOWN_COLUMNS]]
         more = f" and {len(found) - len(shown)} more" * (len(found) > len(shown))
         return f" The columns concerned: {', '.join(shown)}{more}." if shown else ""
 

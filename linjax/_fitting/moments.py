@@ -14,7 +14,7 @@ from .._backend import (
 from .._core.model import require_choice, require_count
 from .._core.running import explain, run
 from .._data.inputs import as_design, read_rows, require_shape
-from .._data.names import ColumnNames, column_names, listed
+from .._data.names import Names, column_names, listed
 from .._data.rows import AbstractRows
 from .._data.schema import Classes, Schema
 from .._numerics import moments
@@ -43,7 +43,7 @@ class Moments(eqx.Module):
 
     _sums: Sums
     scatter: Scatter = eqx.field(static=True)
-    _names: ColumnNames = eqx.field(static=True, repr=False, default=ColumnNames())
+    _names: Names | None = eqx.field(static=True, repr=False, default=None)
 
     @classmethod
     def of(
@@ -68,7 +68,7 @@ class Moments(eqx.Module):
         sums = run(_measure, rows, classes, scatter)
         if is_eager() and not (np.isfinite(sums.counts).all() and np.isfinite(sums.residual).all()):
             explain(schema, rows)
-        return cls(sums, scatter, ColumnNames(column_names(X)))
+        return cls(sums, scatter, column_names(X))
 
     def __add__(self, other: "Moments") -> "Moments":
         if not isinstance(other, Moments):
@@ -79,13 +79,12 @@ class Moments(eqx.Module):
                 f"{self._sums.anchor.shape} and the other {other.scatter} with "
                 f"{other._sums.anchor.shape}."
             )
-        if self._names != other._names:
+        if self._names and other._names and self._names != other._names:
             raise ValueError(
-                f"Moments merge only if alike, but one has the columns {listed(self._names.names)} "
-                f"and the other {listed(other._names.names)}. Select them in one order."
+                f"Moments merge only if alike, but one has the columns {listed(self._names)} "
+                f"and the other {listed(other._names)}. Select them in one order."
             )
-        names = ColumnNames(self._names.names or other._names.names)
-        return Moments(_merge(self._sums, other._sums), self.scatter, names)
+        return Moments(_merge(self._sums, other._sums), self.scatter, self._names or other._names)
 
     def __radd__(self, other: Any) -> "Moments":
         """Let the built-in `sum`, which starts at 0, merge moments."""

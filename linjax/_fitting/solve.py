@@ -133,7 +133,7 @@ def _solve_moments(model: Model, moments: Moments, keywords: dict[str, Any]) -> 
         raise ValueError(
             f"The moments have (classes, features) {moments._sums.anchor.shape}, but the model {expected}."
         )
-    return _from_moments(model._named(moments._names.names), moments, checked)
+    return _from_moments(model._named(moments._names), moments, checked)
 
 
 @dispatched

@@ -80,7 +80,7 @@ def _free_box(
     boxes = np.hstack([centres - half, centres + half])
     boxes = boxes[((boxes[:, :2] >= frame[:2]) & (boxes[:, 2:] <= frame[2:])).all(1)]
     overlaps = (boxes[:, None, :2] < taken[:, 2:]) & (boxes[:, None, 2:] > taken[:, :2])
-    boxes = boxes[~overlaps.all(2).any(1)]
+    boxes = boxes[~np.any(overlaps.all(2), axis=1)]
     if not len(boxes):
         return None
     own, nearest = _distances(boxes, point[None])[:, 0], _distances(boxes, points)

@@ -20,7 +20,7 @@ from sklearn.utils.metaestimators import available_if
 import linjax as lj
 
 from .._backend import float_dtype, on_host, to_numpy
-from .._core.solution import warn_as
+from .._core.solution import reporting
 from .._data.faults import refuse_bad_values
 from .._data.rows import Block
 from ._data import (
@@ -89,7 +89,8 @@ class AbstractEstimator(BaseEstimator):
     @contextlib.contextmanager
     def _core(self, *, x64: bool = False) -> Iterator[None]:
         """Call the core in the fit's precision, with NumPy results and scikit-learn's warning."""
-        with jax.enable_x64(x64 or self._x64), on_host(), warn_as(ConvergenceWarning):
+        names = getattr(self, "feature_names_in_", None)
+        with jax.enable_x64(x64 or self._x64), on_host(), reporting(ConvergenceWarning, names):
             yield
 
     # Fitting

@@ -25,7 +25,8 @@ def _labelled(name: str, kind: str, meaning: str) -> Any:
     """A property that gives the model's array `name`, with the labels of its `kind` of rows."""
 
     def get(self: Any) -> Any:
-        return labelled(self._library, self._parameter(name), self._labels(kind))
+        values = self._parameter(name)
+        return labelled(self._library, values, self._labels(kind))
 
     return property(get, doc=meaning)
 
@@ -64,7 +65,7 @@ class AbstractQuantification(AxesMixin, AbstractEstimator):
     def _levels(self) -> tuple[int, ...]:
         return tuple(map(len, self.categories_))
 
-    def _labels(self, kind: str) -> dict[str, list[str]]:
+    def _labels(self, kind: str) -> dict[str, Any]:
         if kind == "item":
             return {"item": self.item_names_}
         names = [category_name(category) for item in self.categories_ for category in item]
@@ -109,7 +110,7 @@ class QuantificationII(AbstractQuantification, AbstractClassifier):
     def _unfitted(self, in_features: int, num_classes: int) -> Any:
         return super()._unfitted(self._levels, num_classes)
 
-    def _labels(self, kind: str) -> dict[str, list[str]]:
+    def _labels(self, kind: str) -> dict[str, Any]:
         if kind == "item" or not self._fitted().interactions:
             return super()._labels(kind)
         patterns = np.indices(self._levels).reshape(len(self._levels), -1)
@@ -190,7 +191,7 @@ class CorrespondenceAnalysis(AxesMixin, AbstractEstimator):
     """`linjax.CorrespondenceAnalysis` as a transformer.
 
     `X` is a table of counts, whose rows are named by a pandas index or by its one text column.
-    Or it is two text or categorical columns with a row for each case, which are tabulated.
+    Or it is two columns of categories, at least one of them not numeric, with a row for each case.
     `transform` places each row of a table by its profile, and each case at its row of the table.
 
     Args:
@@ -226,7 +227,8 @@ class CorrespondenceAnalysis(AxesMixin, AbstractEstimator):
         self._forget()
         self._library, self._text = library_of(X), _text_columns(X)
         self._row_categories = None
-        if len(self._text) < 2:
+        # One text column names the rows of a table, if there are two more to hold its counts.
+        if not self._text or (len(self._text) == 1 and np.shape(X)[1] > 2):
             table = self._features(X, reset=True)
             self.row_names_, self.column_names_ = self._table_names(X, table.shape)
             weight = read_weights(sample_weight, table.shape[0])
@@ -284,7 +286,7 @@ class CorrespondenceAnalysis(AxesMixin, AbstractEstimator):
             return super()._apply("row_coordinates", x)
         return np.pad(self._parameter("rows.coordinates"), ((0, 1), (0, 0)))[x]
 
-    def _labels(self, kind: str) -> dict[str, list[str]]:
+    def _labels(self, kind: str) -> dict[str, Any]:
         return {kind: self.row_names_ if kind == "row" else self.column_names_}
 
     @property

@@ -25,7 +25,8 @@ def read_features(estimator: Any, X: Any, *, reset: bool) -> Any:
     """Record or check the columns' number and names. The core's own pass finds bad values."""
     plain = type(X) is np.ndarray and X.ndim == 2 and X.dtype.kind in "biuf"
     ready = (plain or (library_of(X) and not hasattr(X, "sparse"))) and 0 not in X.shape
-    x = X if ready else check_array(X, accept_sparse="csr", ensure_all_finite=False, input_name="X")
+    options: dict[str, Any] = {"accept_sparse": "csr", "ensure_all_finite": False}
+    x = X if ready else check_array(X, input_name="X", **options)
     check_columns(estimator, X, reset=reset)
     return as_design(x)
 

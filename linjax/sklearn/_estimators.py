@@ -11,8 +11,8 @@ from sklearn.utils import Tags
 
 import linjax as lj
 
-from .._data.rows import AbstractRows
-from .._models.naive_bayes import _tally, _tally_sums
+from .._data.rows import AbstractRows, add
+from .._models.naive_bayes import _Tallies, _tally, _tally_sums
 from ._base import AbstractClassifier, AxesMixin, ClassWeight, OffsetMixin, Penalty
 from ._categorical import QuantificationII
 from ._data import binarized
@@ -222,7 +222,11 @@ class BernoulliNaiveBayes(AbstractCounting):
         return x if self.binarize is None else binarized(x, self.binarize)
 
     def _tallies(self, rows: AbstractRows, model: Any) -> Any:
-        return rows.sum(_tally, model.num_classes)
+        new = rows.sum(_tally, model.num_classes)
+        if self._moments is None:
+            return new
+        old = _Tallies(*self._moments)  # Either may be of sparse rows, with no tally of zeros.
+        return _Tallies(new.counts + old.counts, *add(new.smoothed(0), old.smoothed(0)))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -254,7 +258,8 @@ class MultinomialNaiveBayes(AbstractCounting):
         self.smoothing, self.class_weight = smoothing, class_weight
 
     def _tallies(self, rows: AbstractRows, model: Any) -> Any:
-        return rows.sum(model._totals)
+        new = rows.sum(model._totals)
+        return new if self._moments is None else add(new, self._moments)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -45,7 +45,7 @@ def check_columns(estimator: Any, X: Any, *, reset: bool) -> None:
         estimator.n_features_in_ = X.shape[1]
         return
     try:
-        validate_data(estimator, X, reset=reset, skip_check_array=True)
+        validate_data(estimator, X, reset=reset, skip_check_array=True)  # pyright: ignore[reportArgumentType]
     except ValueError as error:
         if "same order" not in str(error):
             raise

@@ -9,7 +9,7 @@ from sklearn.utils.metaestimators import available_if
 from .._backend import to_numpy
 from .._core.running import report, run
 from .._core.solution import Solution, Status, code
-from .._data.rows import AbstractRows, add
+from .._data.rows import AbstractRows
 from .._fitting.moments import Moments
 from .._numerics.moments import Sums, class_sums, merge
 from ._base import AbstractClassifier
@@ -88,12 +88,12 @@ class AbstractCounting(AbstractIncremental):
     """An estimator whose model is a formula of each class's totals of the features."""
 
     @abc.abstractmethod
-    def _tallies(self, rows: AbstractRows, model: Any) -> tuple[np.ndarray, ...]: ...
+    def _tallies(self, rows: AbstractRows, model: Any) -> tuple[np.ndarray, ...]:
+        """The totals of `rows` and of the rows so far, as the model's `_estimate` takes them."""
 
     def _added(self, model: Any, rows: AbstractRows, keywords: Any) -> tuple[Any, Solution]:
-        tallies = tuple(run(self._tallies, rows, model))
-        tallies = tallies if self._moments is None else add(tallies, self._moments)
-        return tallies, model._estimate(tallies, keywords["smoothing"])
+        tallies = run(self._tallies, rows, model)
+        return tuple(tallies), model._estimate(tallies, keywords["smoothing"])
 
     def _solve(self, model: Any, x: Any, codes: np.ndarray, weight: Any) -> Solution:
         rows, keywords = model._read(x, codes, weight, self._keywords())
