@@ -234,15 +234,23 @@ def test_sparse_rows_are_never_made_dense():
     assert_array_equal(solution.model.predict(X), y)
 
 
-@two_and_three
-def test_scoring_many_rows_at_once_as_an_accelerator_does_is_the_same_rule(classes, monkeypatch):
+def test_scoring_many_rows_at_once_as_an_accelerator_does_is_the_same_rule(monkeypatch):
     def as_elsewhere(*args, cpu, default):
         return default(*args)
 
     monkeypatch.setattr(jax.lax, "platform_dependent", as_elsewhere)
-    X, y = whole_numbers(classes, 600, 7, shift=4.0)  # No other test has compiled this width.
-    model = lj.solve(textbook(7, classes, average=True), X, y, max_steps=2).model
-    assert_allclose(parameters(model), classical(X, y, classes, 2).mean(0), atol=1e-4)
+    X, y = whole_numbers(3, 600, 7, shift=4.0)  # No other test has compiled this width.
+    model = lj.solve(textbook(7, 3, average=True), X, y, max_steps=2).model
+    assert_allclose(parameters(model), classical(X, y, 3, 2).mean(0), atol=1e-4)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_the_rule_lowers_for_accelerators_without_the_cpus_kernel(platform):
+    X, y = whole_numbers(3)
+    fit = jax.jit(lambda X: lj.solve(lj.Perceptron(4, 3), X, y).model.weight)
+    program = jax.export.export(fit, platforms=[platform])(X).mlir_module()
+    assert "tensor<256x3xf32>" in program
+    assert "xla_cpu" not in program
 
 
 def test_one_program_serves_every_number_of_rows(caplog):

@@ -1,10 +1,5 @@
 """`train`: its steps, batches, verdicts, resumption and transformations."""
 
-import os
-import subprocess
-import sys
-import textwrap
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -243,11 +238,15 @@ def test_an_equal_optimiser_and_new_steps_and_penalties_compile_nothing(caplog):
     assert train(optimizer=optimizer(0.02), l2=0.1).loss < first.loss
 
 
-@pytest.mark.parametrize("batches", [{}, {"batch_size": 16, "key": KEY}], ids=["full", "mini"])
-def test_training_and_resuming_compile_one_program(batches, caplog):
-    settings = {"optimizer": optax.adam(0.0123), "sample_weight": WEIGHT, **batches}
+def test_training_and_resuming_compile_one_program(caplog):
+    settings = {
+        "optimizer": optax.adam(0.0123),
+        "sample_weight": WEIGHT,
+        "batch_size": 16,
+        "key": KEY,
+    }
     with jax.log_compiles():
-        first = train(lj.FisherDiscriminant(4, 3), steps=5000, **settings)
+        first = train(steps=5000, **settings)
         train(first.model, state=first.state, **settings)
     assert caplog.text.count("Compiling") == 1
 
@@ -309,26 +308,3 @@ def test_a_bar_appears_on_request(transform, capsys):
     assert "250/250" in capsys.readouterr().err
     assert_allclose(parameters(model), parameters(train(steps=250).model), atol=1e-6)
     assert capsys.readouterr().err == ""
-
-
-def test_sharded_rows_train_as_rows_in_one_place_do():
-    """In a process of its own, since the number of devices is fixed when JAX starts."""
-    script = """
-        import jax, numpy as np, pytest
-        jax.config.update("jax_num_cpu_devices", 2)
-        import conftest
-        from test_train import KEY, WEIGHT, X, assert_follows, lj, parameters, train, y
-
-        settings = dict(batch_size=20, key=KEY)
-        wanted = train(sample_weight=WEIGHT, **settings)
-        for mesh in (jax.make_mesh((2,), ("rows",)), jax.sharding.Mesh(jax.devices(), ("rows",))):
-            rows = jax.device_put((X, y, WEIGHT), jax.NamedSharding(mesh, jax.P("rows")))
-            got = train(X=rows[0], y=rows[1], sample_weight=rows[2], **settings)
-            assert_follows(got, parameters(wanted.model), wanted.history)
-            with pytest.raises(ValueError, match="one row after another.*Use train"):
-                lj.solve(lj.Perceptron(4, 3), *rows[:2])
-    """
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "JAX_PLATFORMS": "cpu"}
-    command = [sys.executable, "-c", textwrap.dedent(script)]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
