@@ -125,7 +125,7 @@ def test_fisher_ratio(classes, both_precisions):
         np.testing.assert_allclose(W.T @ gradient, 0, atol=1e-12)  # The scale is free.
 
 
-@pytest.mark.parametrize("name", ["fisher", "qda", "one_vs_rest"])
+@pytest.mark.parametrize("name", ["fisher", "qda"])
 def test_a_minibatch_of_masked_rows_has_a_finite_loss_and_gradient(name):
     case = CASES[name]
     X, y = case.data

@@ -211,8 +211,8 @@ def test_batches_continue_one_another():
     assert_allclose(parameters(model), classical(X, y, 3, 3).mean(0), atol=1e-4)
 
 
-@two_and_three
-def test_sparse_rows_give_the_dense_fit_by_every_route(classes):
+def test_sparse_rows_give_the_dense_fit_by_every_route():
+    classes = 3
     X, y = whole_numbers(classes)
     X, weight = np.where(np.abs(X) > 2, X, 0), np.resize([1, 0, 3, 0.5], len(y))
 

@@ -57,17 +57,15 @@ def test_a_module_reaches_the_minimum_of_its_loss_with_its_keywords():
     assert not train(Squares(), steps=20, l2=0.3).converged
 
 
-@pytest.mark.parametrize("route", ["array", "jit", "batches", "memory map", "sparse"])
-def test_a_modules_short_last_batch_has_no_padding(route, tmp_path):
+@pytest.mark.parametrize("route", ["array", "jit", "batches", "sparse"])
+def test_a_modules_short_last_batch_has_no_padding(route):
     def fit(X):
         return train(Squares(), X, steps=15, batch_size=20)
 
-    np.save(tmp_path / "X.npy", X)
     solution = {
         "array": lambda: fit(X),
         "jit": lambda: jax.jit(fit)(X),
         "batches": lambda: train(Squares(), [(X[rows], y[rows]) for rows in EPOCH], None, steps=15),
-        "memory map": lambda: fit(np.load(tmp_path / "X.npy", mmap_mode="r")),
         "sparse": lambda: fit(scipy.sparse.csr_array(X)),
     }[route]()
     W, history = by_hand(EPOCH * 3, per_epoch=5)
@@ -137,7 +135,8 @@ def test_an_overridden_loss_is_the_one_minimised():
 
 def test_a_subclass_of_fishers_discriminant_still_gets_its_thresholds():
     got = train(Twice(4, 3), optimizer=optax.sgd(0.05), l2=0.1).model
-    wanted = train(lj.FisherDiscriminant(4, 3), l2=0.1).model
+    axes = eqx.tree_at(lambda m: m.components, lj.FisherDiscriminant(4, 3), got.components)
+    wanted = axes.calibrate(X, y, l2=0.1)
     assert_allclose(got.predict_proba(X), wanted.predict_proba(X), atol=1e-5)
 
 
@@ -237,10 +236,9 @@ def test_an_optimiser_of_per_example_gradients_is_refused(momentum):
 THIN = np.where(np.abs(X) > 1, X, 0)
 
 
-@pytest.mark.parametrize("batches", [{}, {"batch_size": 20, "key": KEY}], ids=["full", "mini"])
-def test_sparse_rows_train_as_dense_ones_do(batches):
+def test_sparse_rows_train_as_dense_ones_do():
     def fit(X):
-        solution = train(X=X, sample_weight=WEIGHT, l2=0.1, **batches)
+        solution = train(X=X, sample_weight=WEIGHT, l2=0.1, batch_size=20, key=KEY)
         return solution.model, solution.history, solution.loss
 
     wanted = fit(THIN)

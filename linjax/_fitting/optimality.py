@@ -28,7 +28,7 @@ from .objective import Objective, has_own_loss
 # Past this many columns an exact fit may cost far more than the training did.
 _WIDEST = 4096
 _CONJUGATE_STEPS = 50
-# Far from an optimum, changing each parameter by 1% changes the loss by more than this many %.
+# The gradient is plainly not zero if `sum |parameter * gradient|` is over this share of the loss.
 _LEVEL = 1e-2
 
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Int, UInt32
 
 from .._backend import scan, xp
 
-# Enough for every item to be as likely in every place, to within a test of 4,000 seeds.
+# Each round moves half the items. Another number would change the order of a resumed training.
 _ROUNDS = 16
 
 
