@@ -1,11 +1,13 @@
 """The built-in losses against autodiff and SciPy, and their models against other libraries."""
 
+import functools
 import pickle
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import scipy.sparse
 import statsmodels.api as sm
@@ -120,7 +122,7 @@ def test_fishers_ratio_is_the_discriminants_loss_and_its_gradient_is_autodiffs()
     assert_allclose(
         losses.fisher_ratio(model.transform(X), ORDERED, 4), -model.loss(X, ORDERED), rtol=1e-5
     )
-    within = sum((ORDERED == k).mean() * np.cov(X[ORDERED == k].T, bias=True) for k in range(4))
+    within = sum((k == ORDERED).mean() * np.cov(X[k == ORDERED].T, bias=True) for k in range(4))
     expected = np.trace(np.linalg.solve(within, np.cov(X.T, bias=True))) - 4
     ratio, by_autodiff = jax.jit(jax.value_and_grad(lambda z: losses.fisher_ratio(z, ORDERED, 4)))(
         X
@@ -363,7 +365,8 @@ def test_multilabel_is_cross_validated_by_its_loss_and_the_share_of_right_labels
 )
 def test_several_labels_in_a_row_are_refused_by_a_classifier(model):
     y = LABELS[:, : model.num_classes]
-    for fit in eager, batches, lj.train, lambda *data: lj.cross_validate(*data, grid={"l2": [1]}):
+    train = functools.partial(lj.train, optimizer=optax.sgd(0.1), steps=1)
+    for fit in eager, batches, train, functools.partial(lj.cross_validate, grid={"l2": [1]}):
         with pytest.raises(ValueError, match="Multilabel"):
             fit(model, X, y)
     with pytest.raises(ValueError, match="Multilabel"):

@@ -63,7 +63,7 @@ def scores_by_scipy(row_loss, l2, start):
 )
 def test_a_function_gets_the_minimum_that_scipy_finds(row_loss, keywords):
     fit = lj.solve(classifier(row_loss), X, Y, l2=0.02, **keywords)
-    start = np.append(fit.model.weight, fit.model.bias) * (row_loss is bounded) * 0.9
+    start = np.append(fit.model.weight, fit.model.bias).astype(float) * (row_loss is bounded) * 0.9
     expected = scores_by_scipy(functools.partial(row_loss, **keywords), 0.02, start)
     assert_allclose(fit.model(X), expected, atol=3e-5)
     assert_allclose(fit.model.loss(X, Y, l2=0.02, **keywords), fit.loss, rtol=1e-6)
@@ -160,21 +160,27 @@ def test_a_function_compiles_one_program_and_a_built_in_loss_none(caplog):
         return caplog.text.count("Finished XLA compilation")
 
     model, keywords = classifier(own), {"costs": [1.0, 2.0, 3.0], "power": 1.0}
-    assert 1 == programs(
-        lambda: lj.solve(model, X, Y, **keywords),
-        lambda: batches(model, X[5:], Y[5:], costs=np.ones(3), power=1.5),
-        lambda: model.loss(X[:7], Y[:7], **keywords),
-        lambda: lj.cross_validate(model, X, Y, grid={"l2": [0.1, 1]}, **keywords),
-        lambda: lj.cross_validate(model, X, Y, grid={"power": [1, 2]}, costs=np.ones(3)),
+    assert (
+        programs(
+            lambda: lj.solve(model, X, Y, **keywords),
+            lambda: batches(model, X[5:], Y[5:], costs=np.ones(3), power=1.5),
+            lambda: model.loss(X[:7], Y[:7], **keywords),
+            lambda: lj.cross_validate(model, X, Y, grid={"l2": [0.1, 1]}, **keywords),
+            lambda: lj.cross_validate(model, X, Y, grid={"power": [1, 2]}, costs=np.ones(3)),
+        )
+        == 1
     )
-    assert 0 == programs(
-        lambda: lj.solve(classifier(lj.losses.squared_hinge), X, Y),
-        lambda: lj.solve(lj.GLM(4, family=lj.losses.tweedie(1.3)), X, Y).model.predict(X),
-        lambda: lj.solve(lj.OrdinalRegression(4, 3), X, Y).model.predict(X),
-        lambda: lj.solve(
-            lj.Multilabel(lj.LogisticRegression(4, 2), 4), X, X > X[::-1], l2=1
-        ).model.predict(X),
-        lambda: lj.losses.cross_entropy(X, Y),
+    assert (
+        programs(
+            lambda: lj.solve(classifier(lj.losses.squared_hinge), X, Y),
+            lambda: lj.solve(lj.GLM(4, family=lj.losses.tweedie(1.3)), X, Y).model.predict(X),
+            lambda: lj.solve(lj.OrdinalRegression(4, 3), X, Y).model.predict(X),
+            lambda: lj.solve(
+                lj.Multilabel(lj.LogisticRegression(4, 2), 4), X, X[::-1] < X, l2=1
+            ).model.predict(X),
+            lambda: lj.losses.cross_entropy(X, Y),
+        )
+        == 0
     )
 
 
@@ -222,7 +228,7 @@ def test_a_wrong_loss_is_refused_with_the_cause(row_loss, error, message):
 
 
 def test_a_wrong_keyword_or_function_is_refused():
-    with pytest.raises(TypeError, match="no keyword 'gama'. Its keywords: l2, l1, offset, gamma"):
+    with pytest.raises(TypeError, match=r"no keyword 'gama'\. Its keywords: l2, l1, offset, gamma"):
         lj.solve(classifier(focal), X, Y, gama=2.0)
     with pytest.raises(TypeError, match="row_loss must be a function"):
         classifier("hinge")

@@ -59,6 +59,9 @@ class AbstractFamily(abc.ABC):
     saturation: ClassVar[float] = math.inf
     """The size of a score at which the curvature may have fallen to a hundred-thousandth."""
 
+    convex: ClassVar[bool] = True
+    """Whether no row's curvature is negative. A preconditioner takes only its size."""
+
     may_be_flat: ClassVar[bool] = False
     """Whether rows may have a slope but no curvature. Such a family must be able to be `damped`."""
 

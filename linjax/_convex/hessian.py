@@ -73,7 +73,7 @@ class Layout:
         drawn = min(max(affordable, _FEWEST_DRAWS * side), _MOST_DRAWS * side)
         drawn = size if size <= max(affordable, drawn) else drawn
         cost = (drawn * each_row + count * side**3) / one_pass
-        whole = drawn == size and outputs == 1 and not (family.extras or family.quadratic)
+        whole = outputs == 1 and family.convex and not (family.extras or family.quadratic)
         if drawn == size and cost <= _CHEAP:
             return cls(kind, 1, 0, whole)
         return cls(kind, drawn / size, 2 + cost / _SQUARE_PRODUCTS, direct=False)

@@ -219,6 +219,10 @@ class Tweedie(AbstractLogLink):
     def loss(self) -> Loss:
         return losses.tweedie(self.power)
 
+    @property
+    def convex(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.power <= 2
+
     def variance(self, mean: Array) -> Array:
         return mean**self.power
 

@@ -224,6 +224,10 @@ class _EachLabel(AbstractFamily):
         return self.member.saturation
 
     @property
+    def convex(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.member.convex
+
+    @property
     def may_be_flat(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
         return self.member.may_be_flat
 

@@ -88,6 +88,7 @@ class UserLoss(AbstractFamily):
     shift_invariant: bool = dataclasses.field(default=False, metadata=STATIC)  # pyright: ignore[reportIncompatibleVariableOverride]
 
     saturation: ClassVar[float] = 12.0
+    convex: ClassVar[bool] = False
     may_be_flat: ClassVar[bool] = True
 
     @classmethod
@@ -134,7 +135,7 @@ class UserLoss(AbstractFamily):
 
     def _expand(self, scores: Scores, y: Array, weight: Array, change: Scores) -> list[Array]:
         """Each row's loss, its slope, and its Hessian times `change`."""
-        rows, family = (scores, y.T, weight != 0, change), self.damped(None)
+        rows, family = (scores, _narrowed(y).T, weight != 0, change), self.damped(None)
         results = compiled_by_rows(_expansion, rows, family, length=_LENGTH, axis=-1)
         return [xp.asarray(result, scores.dtype) for result in results]
 
@@ -160,7 +161,7 @@ class UserLoss(AbstractFamily):
         if is_host():
             return self.derivatives(scores, block).loss
         _require_shape(self, block.y)
-        return jax.vmap(self._live_loss, -1)(scores, block.y.T, block.weight != 0)
+        return jax.vmap(self._live_loss, -1)(scores, _narrowed(block.y).T, block.weight != 0)
 
     def _live_loss(self, scores: Array, y: Array, live: Array) -> Float[Array, ""]:
         """One row's loss. A deleted row is all zeros, where the loss need not be finite."""
@@ -197,6 +198,11 @@ class UserLoss(AbstractFamily):
         slope = self._expand(scores, self._labels(np.arange(len(mean))), mean, scores)[1]
         present = start.present | (xp.abs(slope) @ mean > epsilon())
         return start._replace(bias=xp.where(present, 0.0, ABSENT), loss=None, present=present)
+
+
+def _narrowed(y: Array) -> Array:
+    """Labels in one dtype, so that one program serves them all."""
+    return xp.asarray(y, np.int32 if y.dtype.kind == "i" else float_dtype())
 
 
 @functools.cache
