@@ -48,6 +48,8 @@ nav:
       - cluster.md
   - Models:
       - core-models.md
+      - glm.md
+      - own-loss.md
       - generative.md
       - multiclass.md
       - bases.md

@@ -135,7 +135,8 @@ class UserLoss(AbstractFamily):
 
     def _expand(self, scores: Scores, y: Array, weight: Array, change: Scores) -> list[Array]:
         """Each row's loss, its slope, and its Hessian times `change`."""
-        rows, family = (scores, _narrowed(y).T, weight != 0, change), self.damped(None)
+        rows = scores, _narrowed(y).T, weight != 0, change
+        family = dataclasses.replace(self, damping=None, shift_invariant=False)  # One program.
         results = compiled_by_rows(_expansion, rows, family, length=_LENGTH, axis=-1)
         return [xp.asarray(result, scores.dtype) for result in results]
 
