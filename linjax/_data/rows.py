@@ -144,6 +144,11 @@ class AbstractRows(abc.ABC):
         """
         return self.sum(lambda block, a, b: function(pick(block, *a), *b), picking, args)
 
+    def sum_by_column(self, function: Callable[..., T], *args: Any) -> T:
+        """`sum`, for a table over the columns, which may be larger than a sparse block itself."""
+        at_once = self.sparse and self.size is not None
+        return function(self.whole(), *args) if at_once else self.sum(function, *args)
+
     @abc.abstractmethod
     def map(self, function: Callable[..., T], *args: Any) -> T:
         """Concatenate `function(block, *args)`, which gives a value for each row."""

@@ -110,5 +110,8 @@ class MultinomialNaiveBayes(AbstractLinearClassifier, AbstractBayesClassifier):
         sizes = totals.sum(1)
         logits = log_share(totals, sizes[:, None])
         model = replace(self, log_priors=log_priors(counts), logits=logits)
-        loss = model._label_loss(counts / counts.sum()) - xp.vdot(totals, logits) / counts.sum()
+        loss = (
+            model._label_loss(counts / counts.sum())
+            - xp.einsum("kj,kj", totals, logits) / counts.sum()
+        )
         return conclude(model, loss, data_status(counts, xp.isfinite(sizes).all()))

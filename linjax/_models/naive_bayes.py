@@ -12,6 +12,7 @@ from .._backend import (
     as_result,
     dispatched,
     epsilon,
+    float_dtype,
     known,
     scan,
     special,
@@ -301,7 +302,7 @@ class BernoulliNaiveBayes(AbstractLinearClassifier, AbstractGenerativeClassifier
     def _solve(
         self, rows: AbstractRows, options: Options, *, smoothing: Any, total: Any
     ) -> Solution[Self]:
-        return self._estimate(rows.sum(_tally, self.num_classes), smoothing)
+        return self._estimate(rows.sum_by_column(_tally, self.num_classes), smoothing)
 
     def _from_sums(
         self, sums: Sums, rows: AbstractRows | None, *, smoothing: Any, total: Any = None
@@ -311,7 +312,7 @@ class BernoulliNaiveBayes(AbstractLinearClassifier, AbstractGenerativeClassifier
     def _estimate(self, tallies: _Tallies, smoothing: Any) -> Solution[Self]:
         counts, (ones, zeros) = tallies.counts, tallies.smoothed(smoothing)
         logits, log_off = (log_share(a, counts[:, None] + 2 * smoothing) for a in (ones, zeros))
-        likelihood = xp.vdot(ones, logits) + xp.vdot(zeros, log_off)
+        likelihood = xp.einsum("kj,kj", ones, logits) + xp.einsum("kj,kj", zeros, log_off)
         logits -= log_off
         model = replace(self, log_priors=log_priors(counts), logits=logits)
         loss = model._label_loss(counts / counts.sum()) - likelihood / counts.sum()
@@ -320,7 +321,8 @@ class BernoulliNaiveBayes(AbstractLinearClassifier, AbstractGenerativeClassifier
 
 def log_share(parts: Array, whole: Array) -> Array:
     """`log(parts / whole)`, finite for a part of 0."""
-    shares = parts / positive_or_one(whole)
+    shares = parts.astype(float_dtype())  # A vocabulary makes these large, so one copy must do.
+    shares /= positive_or_one(whole).astype(shares.dtype)
     if known(shares.min() > 0):
         return xp.log(shares, out=shares)
     return xp.where(shares == 0, _LOG_NEVER, xp.log(positive_or_one(shares)))
