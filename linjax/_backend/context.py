@@ -20,7 +20,7 @@ T = TypeVar("T")
 _HOST = ContextVar("linjax_host", default=False)
 _VARYING = ContextVar("linjax_varying", default=frozenset[str]())
 
-with jax.extend.core.take_current_trace():
+with jax.core.eval_context():
     _NO_TRACE = jax.extend.core.get_opaque_trace_state()
 
 
