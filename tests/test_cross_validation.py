@@ -66,6 +66,13 @@ def test_several_keywords_form_their_product():
     assert_array_equal([*result.grid.values()], [[0, 0, 0.5, 0.5], [0.3, 0.1, 0.3, 0.1]])
 
 
+def test_near_classes_are_told_apart_beside_one_that_a_column_separates():
+    telling = np.c_[X[:, 1:], y == 0].astype(np.float32)
+    result = lj.cross_validate(lj.FisherDiscriminant(4, 3), telling, y, folds=FOLDS)
+    fitted = lj.solve(lj.FisherDiscriminant(4, 3), telling[FOLDS > 0], y[FOLDS > 0]).model
+    assert_allclose(result.accuracy[0, 0], np.mean((fitted.predict(telling) == y)[FOLDS == 0]))
+
+
 def test_fishers_targets_equal_refits():
     assert_equals_refits(lj.LeastSquaresClassifier(4, 2, targets="fisher"), X, 1 * (y == 1), L2)
 

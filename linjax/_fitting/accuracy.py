@@ -1,28 +1,46 @@
 """How well each of a stack of models predicts the labels of some rows, in one pass."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxtyping import Array, Float
 
-from .._backend import xp
-from .._core.model import class_scores, last_argmax
+from .._backend import known, xp
+from .._core.model import AbstractLinearClassifier, class_scores, last_argmax
 from .._data.design import project
 from .._data.rows import AbstractRows, Block
 from .._data.schema import UNIT_INTERVAL, Classes, LabelMatrix
-from .._data.stacks import length, mapped, runs
+from .._data.stacks import item, length, mapped, predictor_for, runs
 from .._models.ensemble import has_weight_leaves
 
+# A linear score is off by a rounding of its bias, which up to this size `predict` may be too.
+_MODERATE_BIAS = 64
 
-def accuracies(rows: AbstractRows, predictors: Any, labels: Any) -> Float[Array, " models"]:
-    """The share of the rows' weight that each predicts rightly. NaN if `labels` are not classes."""
-    width = length(predictors) * getattr(labels, "count", 1)
+
+class _Hyperplanes(NamedTuple):
+    weight: Float[Array, "models outputs features"]
+    bias: Float[Array, "models outputs"]
+
+
+def accuracies(rows: AbstractRows, models: Any) -> Float[Array, " models"]:
+    """The share of the rows' weight that each predicts rightly. NaN if there are no classes."""
+    labels = item(models, 0)._schema.labels
+    width = length(models) * getattr(labels, "count", 1)
 
     def of_block(block: Block, predictors: Any) -> tuple[Array, Array]:
         parts = (_right(run, predictors, labels) @ run.weight for run in runs(block, width))
         return sum(parts), block.weight.sum()
 
-    right, total = rows.sum(of_block, predictors)
+    right, total = rows.sum(of_block, _predictors(rows, models))
     return right / total
+
+
+def _predictors(rows: AbstractRows, models: Any) -> Any:
+    """Hyperplanes, which one product scores together, unless the models' own scores are finer."""
+    if isinstance(models, AbstractLinearClassifier):
+        planes = mapped(lambda model: _Hyperplanes(model.weight, model.bias), models)
+        if has_weight_leaves(models) or known(xp.abs(planes.bias).max() < _MODERATE_BIAS):
+            return predictor_for(rows, planes)
+    return mapped(lambda model: predictor_for(rows, model), models)
 
 
 def _right(block: Block, predictors: Any, labels: Any) -> Float[Array, "models rows"]:
@@ -39,7 +57,7 @@ def _right(block: Block, predictors: Any, labels: Any) -> Float[Array, "models r
 
 
 def _contrasts(block: Block, predictors: Any) -> Float[Array, "classes models rows"]:
-    if has_weight_leaves(predictors):  # One product serves them all.
+    if isinstance(predictors, _Hyperplanes):
         weight, bias = predictors.weight.swapaxes(0, 1), predictors.bias.T
         products = project(weight.reshape(bias.size, -1), block.x).reshape(*bias.shape, -1)
         scores = class_scores(products + bias[..., None])

@@ -17,7 +17,7 @@ from .._core.solution import Status, is_failure
 from .._data.rows import AbstractRows, Block
 from .._data.schema import Classes
 from .._data.sharded import gathered
-from .._data.stacks import as_given, counted, each, item, predictor_for
+from .._data.stacks import as_given, counted, each, item
 from .._models.expansion import BasisExpansion
 from .._models.linear import class_weights
 from .._models.priors import AbstractPriorClassifier
@@ -118,15 +118,15 @@ def _fold(
     ranking = held if complete else held.then(Partial(_only_seen, seen))
     empty = xp.where(ranking.sum(lambda block: block.weight.sum()) == 0, xp.nan, 0)
 
-    def loss_of(task: tuple[Any, dict[str, Any]]) -> tuple[Array, Any]:
+    def loss_of(task: tuple[Any, dict[str, Any]]) -> Float[Array, ""]:
         model, point = task
         loss = model._loss_from_sums(held_sums, held.epsilon) if held_sums and complete else None
         if loss is None:
-            loss = _unpenalised_loss(model, ranking, keywords_at(model, search.fixed, point))
-        return loss, predictor_for(held, model)
+            return _unpenalised_loss(model, ranking, keywords_at(model, search.fixed, point))
+        return loss
 
-    loss, predictors = each(held, loss_of, (fits.model, search.grid))
-    accuracy = xp.where(is_failure(fits.status), xp.nan, accuracies(held, predictors, labels))
+    loss = each(held, loss_of, (fits.model, search.grid))
+    accuracy = xp.where(is_failure(fits.status), xp.nan, accuracies(held, fits.model))
     # A density or Fisher's ratio says little of predictions, and unlike losses can't be compared.
     by_loss = search.grid.keys() <= PENALTIES and not has_part(
         search.model, AbstractPriorClassifier
