@@ -20,6 +20,7 @@ from linjax._models import ensemble
 
 X, y = blobs(30, 4, 3, shift=1.5)
 LOGISTIC, SQUARES = lj.LogisticRegression(4, 2), lj.LeastSquaresClassifier(4, 2)
+BAYES = lj.GaussianNaiveBayes(4, 2)
 SCHEMES = pytest.mark.parametrize("scheme", [lj.OneVsRest, lj.OneVsOne])
 
 
@@ -175,24 +176,27 @@ def test_an_absent_class_changes_nothing_and_is_never_predicted(scheme):
     assert_allclose([solution.loss, solution.model.loss(X, labels, l2=0.01)], expected.loss, 1e-5)
 
 
-@pytest.mark.parametrize(("scheme", "entries"), [(lj.OneVsRest, 2**24), (lj.OneVsOne, 800)])
-def test_traced_fit_and_gradient_with_an_absent_class(scheme, entries, x64, monkeypatch):
+@pytest.mark.parametrize(
+    ("model", "entries"),
+    [(lj.OneVsRest(BAYES, 4), 2**24), (lj.OneVsOne(SQUARES, 4), 800)],
+    ids=["one-batch", "several"],
+)
+def test_traced_fit_and_gradient_with_an_absent_class(model, entries, x64, monkeypatch):
     monkeypatch.setattr(stacks, "_BATCH_ENTRIES", entries)
 
     def spread(shift):
-        fitted = lj.solve(scheme(SQUARES, 4), X + shift * X[::-1], y, l2=0.1).model
-        return (fitted.members.weight**2).sum()
+        return (lj.solve(model, X + shift * X[::-1], y, l2=0.1).model(X)[:, :3] ** 2).sum()
 
     value, slope = jax.jit(jax.value_and_grad(spread))(0.0)
     assert_allclose(value, spread(0.0), rtol=1e-10)
-    assert_allclose(slope, (spread(1e-5) - spread(-1e-5)) / 2e-5, rtol=1e-6)
+    assert_allclose(slope, (spread(1e-6) - spread(-1e-6)) / 2e-6, rtol=1e-6)
 
 
 def test_one_failed_fit_leaves_the_others_alone():
     labels = jnp.stack([y, np.where(np.arange(90) == 5, 3, y), 0 * y])
-    solutions = jax.vmap(lambda y: lj.solve(lj.OneVsOne(SQUARES, 3), X, y))(labels)
+    solutions = jax.jit(jax.vmap(lambda y: lj.solve(lj.OneVsOne(BAYES, 3), X, y)))(labels)
     assert_array_equal(solutions.converged, [True, False, False])
-    assert_array_equal(np.isnan(solutions.model.members.bias).all((1, 2)), [False, True, True])
+    assert_array_equal(np.isnan(solutions.model.members.means).all((1, 2, 3)), [False, True, True])
 
 
 @SCHEMES
