@@ -7,7 +7,7 @@ outweigh it. The loss has no minimum if the step can be followed for ever and ha
 
 from jaxtyping import Array, Bool, Float
 
-from .._backend import xp
+from .._backend import known, xp
 from .._data.design import Design, combine, entrywise
 from .._data.rows import AbstractRows, Block
 from .._numerics.guarded import positive_or_one
@@ -38,7 +38,10 @@ def moves(
 
 
 def _count_moves(block: Block, family: AbstractFamily, step: Point, error: Array) -> Array:
-    move, escaping, _ = _moves(block, family, predictor(step, block.x, family.extras))
+    change = predictor(step, block.x, family.extras)
+    if known(2 * xp.abs(change).max() <= _SHORT_MOVE):
+        return xp.zeros(2, change.dtype)
+    move, escaping, _ = _moves(block, family, change)
     counts = xp.stack([move > _SHORT_MOVE + error, escaping & (move > _LONG_MOVE + error)])
     return counts.any((1, 2)).astype(move.dtype)
 
