@@ -189,7 +189,7 @@ def newton_step(
     # With old blocks, each decrement is about the same share of the one before.
     decrement = -xp.vdot(state.gradient, step) - penalty_change(problem, state.point, step)
     rate = xp.where(state.steps > 0, xp.fmin(decrement / state.decrement, 1), 1)
-    trusted = (hessian.spent == 0) | (decrement * rate <= limits.tol * loss + state.noise)
+    trusted = (hessian.spent == 0) | (decrement * rate <= _FORCING * limits.tol * loss + state.noise)
     slow = (state.steps > 0) & (rate > _SLOW) & (decrement > state.noise)
     spent = xp.where(slow, xp.inf, hessian.spent + xp.where(state.steps > 1, 1, 1 / _MOST_PASSES))
     return step, dataclasses.replace(hessian, spent=spent), reached & trusted

@@ -180,7 +180,7 @@ def convex_answer(family, X, y, share, model, l2=0.0, l1=0.0):
     values = family.predictions(Z, w, scores)
     terms = (np.abs(X) @ np.abs(w[weights].reshape(outputs, -1).T)).max(1)
     saturated = values.max(1) > 1 - 1e-9 if family.predictions(Z, w, 0 * scores).any() else False
-    distance = np.sqrt(((design @ solvers.inverse_root(root)) ** 2).mean((1, 2)))
+    distance = np.sqrt(((design[..., active] @ solvers.inverse_root(root)) ** 2).mean((1, 2)))
     distance = np.where(saturated, 1, np.maximum(distance / np.median(distance), 1))
     return solvers.Answer(values, solvers.condition(root), np.where(saturated, 0, terms), distance)
 
