@@ -41,9 +41,11 @@ nav:
       - choosing.md
       - fitting.md
       - training.md
+      - paths.md
       - cross-validation.md
       - embedding.md
       - data-frames.md
+      - sparse.md
       - large-data.md
       - cluster.md
   - Models:

@@ -1,5 +1,6 @@
 """Every example runs: the scripts, the pages' code blocks, and the docstrings'."""
 
+import os
 import re
 import runpy
 import sys
@@ -55,7 +56,12 @@ def in_an_empty_folder_with_no_display(tmp_path, monkeypatch):
 @pytest.mark.parametrize("script", files("examples/*.py"))
 def test_an_example_runs_and_prints_its_result(script, monkeypatch, capfd):
     monkeypatch.setattr(sys, "argv", [script])
-    runpy.run_path(str(ROOT / script), run_name="__main__")
+    try:
+        runpy.run_path(str(ROOT / script), run_name="__main__")
+    except SystemExit as absent:
+        if "wordnet-base" not in str(absent) or os.environ.get("LINJAX_REQUIRE_DATA"):
+            raise
+        pytest.skip(str(absent))
     printed = capfd.readouterr().out
     assert re.search(r"\d", printed)
     assert not re.search(r"\bnan\b", printed)

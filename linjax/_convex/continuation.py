@@ -6,12 +6,12 @@ from typing import Any
 
 from jaxtyping import Array
 
-from .._backend import epsilon, known, single_threaded_blas, xp
+from .._backend import known, single_threaded_blas, xp
 from .._data.rows import AbstractRows
 from .._numerics.guarded import positive_or_one
 from . import newton, working_set
 from .family import Point
-from .minimise import Minimum, limits_of, minimise, search
+from .minimise import Minimum, is_imprecise, limits_of, minimise, search
 from .preparation import Prepared, Task, with_origin
 
 # The rank of the rows is judged beside the ridge, so again once that has changed so many times.
@@ -77,9 +77,10 @@ class Continuation:
         limits = limits_of(old, task, _PATIENCE if diagonal else None)
         state = state._replace(spent=last.spent)
         end, self._kept = working_set.descend(old.rows, problem, limits, state, self._kept)
-        precise = old.rows.in_double() is old.rows or end.noise <= epsilon() * abs(end.loss)
-        final = (end.converged and precise) or end.steps >= limits.max_steps
-        return (old._replace(problem=problem), end) if final else None
+        prepared = old._replace(problem=problem)
+        imprecise = old.rows.in_double() is not old.rows and is_imprecise(task, prepared, end)
+        ended = end.converged or end.steps >= limits.max_steps
+        return (prepared, end) if ended and not imprecise else None
 
     def _extrapolated(self, strength: Array, l1: Array | None) -> Point:
         """Go on along the last move, at the pace of the last two. Under `l1`, stop at zero."""

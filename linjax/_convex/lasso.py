@@ -7,7 +7,7 @@ matrix, which serves for as long as the steps shrink quickly. A large one is app
 import dataclasses
 import functools
 import math
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
 from jaxtyping import Array, Bool, Float
@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 _MOST_PASSES, _FACTORISATIONS = 64, 16
 # A matrix is measured again at once if a step's decrement is over this share of the one before.
 _SLOW = 0.1
+# A slope's rounding error matters from this share of its penalty.
+_BLURRED = 0.01
 # One weight alone may change a typical score by this much in a step, if the loss saturates.
 _LONGEST_MOVE = 2.0
 # Far from the optimum, a model is minimised until this share of its gain is left.
@@ -62,9 +64,10 @@ class Hessian:
         size, outputs, terms = rows.size or 2**20, len(diagonal.curvature), rows.width + 1
         apart = outputs == 1 or type(family).times is AbstractFamily.times
         count, side = (outputs, terms) if apart else (1, outputs * terms)
-        each = side**2 * (size + _FACTORISATIONS * side)
+        # A wide one is singular, and then each factorisation may remove only one variable.
+        each = side**2 * (size + (side if rows.is_wide else _FACTORISATIONS) * side)
         cost = count * each / pass_cost(size, terms, outputs)
-        by_passes = rows.sparse or rows.is_wide or cost > _MOST_PASSES  # A wide one is singular.
+        by_passes = rows.sparse or cost > _MOST_PASSES
         blocks = None if by_passes else xp.zeros((count, side, side))
         return cls(diagonal, blocks, xp.zeros(()) + xp.inf, xp.zeros(terms), cost)
 
@@ -156,7 +159,11 @@ def newton_step(
     def slopes(gradient: Point) -> Point:
         return gradient * unit - center * gradient[:, -1:]
 
-    point, gradient, l1 = state.point / positive_or_one(unit), slopes(state.gradient), problem.l1 * unit
+    point, gradient, l1 = (
+        state.point / positive_or_one(unit),
+        slopes(state.gradient),
+        problem.l1 * unit,
+    )
     # A rare feature whose rows are saturated has almost no curvature, and would leap. Add some.
     alone = xp.abs(orthant.steepest_descent(point, gradient, l1))
     damping = xp.maximum(alone * unit * hessian.typical / _LONGEST_MOVE - 1, 0)
@@ -189,10 +196,21 @@ def newton_step(
     # With old blocks, each decrement is about the same share of the one before.
     decrement = -xp.vdot(state.gradient, step) - penalty_change(problem, state.point, step)
     rate = xp.where(state.steps > 0, xp.fmin(decrement / state.decrement, 1), 1)
-    trusted = (hessian.spent == 0) | (decrement * rate <= _FORCING * limits.tol * loss + state.noise)
+    trusted = (hessian.spent == 0) | (
+        decrement * rate <= _FORCING * limits.tol * loss + state.noise
+    )
     slow = (state.steps > 0) & (rate > _SLOW) & (decrement > state.noise)
     spent = xp.where(slow, xp.inf, hessian.spent + xp.where(state.steps > 1, 1, 1 / _MOST_PASSES))
     return step, dataclasses.replace(hessian, spent=spent), reached & trusted
+
+
+def is_blurred(problem: Problem, state: "State", epsilon: float) -> Any:
+    """Whether the rounding error of some slope rivals the penalty that it is compared with."""
+    if problem.l1 is None:
+        return False
+    hessian, l1 = state.preconditioner, problem.l1[:-1]
+    error = epsilon * hessian.size * xp.sqrt(xp.abs(state.loss) * hessian.curvature.max())
+    return ((l1 > 0) & (l1 * _BLURRED < error)).any()
 
 
 def penalty_change(problem: Problem, point: Point, step: Point) -> Array:

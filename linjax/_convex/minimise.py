@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .._backend import Boxed, epsilon, known, stop_gradient, xp
 from .._data.rows import AbstractRows
 from .._numerics.guarded import positive_or_one
-from . import implicit, newton, working_set
+from . import implicit, lasso, newton, working_set
 from .factored import Factored
 from .family import Point
 from .hessian import pass_cost
@@ -94,12 +94,17 @@ def search(rows: AbstractRows, task: Task, factored: bool) -> tuple[Prepared, ne
             prepared, end = _resume(prepare, rows, task, prepared, end)
     else:
         prepared, end = _descend(prepare(rows, task), task)
-    if (double := rows.in_double()) is not rows:
-        separable = end.separating.any()
-        noisy = end.noise > epsilon() * abs((prepared.state if separable else end).loss)
-        if _is_stalled(end, task) or (end.converged and (noisy or (end.far and not separable))):
-            return _resume(prepare, double, task, prepared, end)
+    if rows.in_double() is not rows and is_imprecise(task, prepared, end):
+        return _resume(prepare, rows.in_double(), task, prepared, end)
     return prepared, end
+
+
+def is_imprecise(task: Task, prepared: Prepared, end: newton.State) -> bool:
+    """On the host, whether the rounding of the rows may be what ended a descent."""
+    separable = end.separating.any()
+    noisy = end.noise > epsilon() * abs((prepared.state if separable else end).loss)
+    noisy |= lasso.is_blurred(prepared.problem, end, prepared.rows.epsilon)
+    return bool(_is_stalled(end, task) or end.converged and (noisy or (end.far and not separable)))
 
 
 def _resume(

@@ -61,7 +61,9 @@ class _Iterate(NamedTuple):
     more: Array
 
 
-def minimum(model: Quadratic, solved: Callable[[Array, Array, Array], Any], wanted: Array) -> tuple[Array, Array]:
+def minimum(
+    model: Quadratic, solved: Callable[[Array, Array, Array], Any], wanted: Array
+) -> tuple[Array, Array]:
     """The best step if it is `wanted`, and whether it was reached.
 
     It is when `solved(size, longest, gain)`: about `size * longest` is then left, after `gain`.

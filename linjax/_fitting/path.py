@@ -108,7 +108,7 @@ def _varying(model: AbstractModel, keywords: Mapping[str, Any]) -> str:
     if len(names) > 1:
         names = [name for name in names if name in PENALTIES and shapes[name] != features] or names
     if len(names) != 1:
-        found = f"{' and '.join(names)} both are" if names else "none is"
+        found = f"{' and '.join(names)} are" if names else "none is"
         raise TypeError(
             f'path needs one keyword as a sequence, such as l2=[1, 0.1] or l1="auto", but {found}. '
             "To vary several, use cross_validate or jax.vmap."

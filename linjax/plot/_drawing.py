@@ -68,6 +68,17 @@ def name_axes(ax: Axes, titles: list[str]) -> None:
         set_title(title, **PLAIN)
 
 
+def scale_x(ax: Axes, values: np.ndarray) -> None:
+    """Make the horizontal axis logarithmic if the values span decades, with a place for 0."""
+    positive = values[values > 0]
+    if len(positive) and positive.max() >= 50 * positive.min():
+        if values.min() > 0:
+            ax.set_xscale("log")
+        else:
+            ax.set_xscale("symlog", linthresh=positive.min())
+            ax.set_xlim(-positive.min() / 5, 1.5 * positive.max())
+
+
 def add_legend(ax: Axes, *, beside: bool = False) -> None:
     """List what has a label. matplotlib would drop `_name`, and read `$5 to $9` as a formula."""
     handles = [

@@ -13,7 +13,7 @@ from .._analysis.table import RATIOS, Summary
 from .._core.model import require_choice
 from .._core.solution import Solution
 from .._fitting.cross_validation import CrossValidation
-from ._drawing import GUIDE, PLAIN, add_legend, axes_or_new, colours, read_names
+from ._drawing import GUIDE, PLAIN, add_legend, axes_or_new, colours, read_names, scale_x
 
 
 def training_curve(
@@ -97,13 +97,7 @@ def cross_validation_curve(
         ax.fill_between(values[at], low, high, color=line.get_color(), alpha=0.2, linewidth=0)
     best = float(result.best[keyword])
     ax.axvline(best, linestyle="--", label=f"best: {keyword} = {best:.3g}", **GUIDE)
-    positive = values[values > 0]
-    if len(positive) and positive.max() >= 50 * positive.min():
-        if values.min() > 0:
-            ax.set_xscale("log")
-        else:
-            ax.set_xscale("symlog", linthresh=positive.min())
-            ax.set_xlim(-positive.min() / 5, 1.5 * positive.max())
+    scale_x(ax, values)
     ax.set(xlabel=keyword, ylabel=f"Held-out {metric}")
     add_legend(ax)
     return ax
