@@ -67,7 +67,7 @@ def to_numpy(tree: T, dtype: Any = np.float64, most: float = np.inf) -> T:
     return jax.tree.map(converted, tree)
 
 
-def as_result(tree: T) -> T:
+def as_result(tree: Any) -> Any:
     """`tree` as users get it: JAX arrays, with floats of `float_dtype`. Nothing is compiled.
 
     The arrays may share memory with those given. On the host they stay as they are.

@@ -107,7 +107,7 @@ def _sources(needed: Any) -> Any:
 
 
 def runs(block: Block, width: int) -> list[Block]:
-    """A block in parts, for work that makes `width` numbers for each row. A trace takes it whole."""
+    """A block in parts, for work that makes `width` numbers a row. A trace has one part."""
     size, most = block.x.shape[0], max(_RUN_ENTRIES // width, 1)
     if not is_eager() or size <= most:
         return [block]
@@ -143,7 +143,7 @@ def as_given(data: Block, counts: Int[Array, " rows"], most: int) -> tuple[Any, 
     def picked(array: Any) -> Any:
         if not is_sparse(array):
             return jnp.asarray(gathered(array)).at[index].get(mode="fill", fill_value=0)
-        from jax.experimental.sparse import BCOO  # noqa: PLC0415  It is slow to import.
+        from jax.experimental.sparse import BCOO  # It is slow to import.
 
         part = array[index]
         return BCOO((part.entries, jnp.stack([part.row, part.column], 1)), shape=part.shape)

@@ -156,7 +156,7 @@ class AbstractEnsemble(AbstractClassifier):
         return each(rows, one, tasks, threads=threads, needed=active)
 
     def _with_both_sides(self, present: Bool[Array, " classes"]) -> Bool[Array, " members"]:
-        return (self._sides & present).any(2).all(1)
+        return xp.any(self._sides & present, 2).all(1)
 
     def _in_loss(self, counts: Float[Array, " classes"]) -> Bool[Array, " members"]:
         """A minibatch may lack a side, and its loss counts unless the fit lacked that side too."""
@@ -247,7 +247,7 @@ class _Predictor(NamedTuple):
 
     def _margins(self, x: Design) -> Margins:
         """How far each member favours its positive side."""
-        if self.weight is not None:
+        if self.weight is not None and self.bias is not None:
             return project(self.weight, x) + self.bias
         return mapped(lambda member: xp.diff(member._contrasts(x))[:, 0], self.scheme.members)
 

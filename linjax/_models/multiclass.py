@@ -82,7 +82,8 @@ class OneVsRest(AbstractEnsemble):
         if rows.soft or not isinstance(self.members, AbstractConvexModel):
             return super()._solve(rows, options, **keywords)
         count, counts = len(self._sides), class_weights(rows, self.num_classes)
-        labels = replace(Multilabel(item(self.members, 0), count), members=self.members)
+        first: Any = item(self.members, 0)
+        labels = replace(Multilabel(first, count), members=self.members)
         one_hot = rows.then(lambda block: block._replace(y=indicators(block, count).T), soft=True)
         fit = labels._solve(one_hot, options, **keywords)
         model = self._with_members(fit.model.members, counts)
