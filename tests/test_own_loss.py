@@ -218,6 +218,7 @@ def test_train_passes_keywords_on():
         (lambda s, y: s.argmax(1) != y, ValueError, "must give a float"),
         (optax.softmax_cross_entropy, Exception, "one-hot"),
         (lambda s, y: np.exp(s).sum(1), TypeError, "must be JAX code"),
+        (lambda s, y: jnp.sqrt(0 * s[:, 0]), ValueError, "loss or its gradient is NaN"),
         (focal, TypeError, "gamma"),
         (lambda s, y: jnp.log(s[:, 0] - 1), ValueError, "loss or its gradient is NaN"),
     ],

@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from .. import losses
 from .._backend import (
     rounded,
     xp,
@@ -62,8 +63,10 @@ class SquaredError(AbstractFamily):
         return t[1:] / sizes[1] - t[:1] / sizes[0]
 
     def derivatives(self, scores: Scores, block: Block) -> Derivatives:
-        residual = scores - self.coded(linear.indicators(block, self.num_classes))
-        return Derivatives((residual * residual).sum(0) / 2, residual, xp.ones_like(scores))
+        y = block.y
+        if self.priors is not None:
+            y = linear.indicators(block, 2).T / positive_or_one(self.priors).astype(scores.dtype)
+        return Derivatives(*(part / 2 for part in losses.squared_error.derivatives(scores, y)))
 
     def targets(self, block: Block) -> Float[Array, "targets rows"]:
         """The coded targets, then the indicators' sizes, which show the classes that have rows."""

@@ -153,14 +153,15 @@ class UserLoss(AbstractFamily):
             rate = xp.abs(slope).sum(0) / positive_or_one(size) * self.damping.astype(loss.dtype)
             added = xp.abs(slope) * rate
         curvature = _Curvature(diagonal + added, added, scores, block.y, block.weight)
-        return Derivatives(loss, slope, curvature)
+        # No step can be taken from a point without a slope, though one can without a curvature.
+        return Derivatives(loss + 0 * slope.sum(0), slope, curvature)
 
     def damped(self, damping: Any) -> "UserLoss":
         return dataclasses.replace(self, damping=damping)
 
     def __call__(self, scores: Scores, block: Block) -> Float[Array, " rows"]:
         if is_host():
-            return self.derivatives(scores, block).loss
+            return self._expand(scores, block.y, block.weight, scores)[0]
         _require_shape(self, block.y)
         return jax.vmap(self._live_loss, -1)(scores, _narrowed(block.y).T, block.weight != 0)
 
@@ -249,8 +250,7 @@ def _expansion(rows: tuple[Array, ...], family: UserLoss) -> tuple[Array, Array,
         both = jax.value_and_grad(lambda scores: family._live_loss(scores, y, live))
         (loss, slope), (_, product) = jax.jvp(both, (scores,), (change,))
         slope = jnp.where(live | jnp.isfinite(slope), slope, 0)
-        # No step can be taken from a point without a slope, but one can without a curvature.
-        return loss + 0 * slope.sum(), slope, jnp.where(jnp.isfinite(product), product, 0)
+        return loss, slope, jnp.where(jnp.isfinite(product), product, 0)
 
     _require_shape(family, rows[1].T)
     return jax.vmap(of_row, -1, -1)(*rows)
