@@ -283,6 +283,23 @@ def test_ordinal_regression_takes_two_or_many_classes_soft_labels_and_l1():
     assert lasso.weight[0, 3] == 0
 
 
+@pytest.mark.parametrize(
+    ("model", "y"),
+    [
+        (lj.OrdinalRegression(4, 4), ORDERED),
+        (lj.Multilabel(lj.LogisticRegression(4, 2), 3), LABELS),
+    ],
+)
+def test_a_fit_has_the_derivatives_of_finite_differences(model, y, x64):
+    def outcome(t):
+        fit = lj.solve(model, X + t * X[::-1], y, l2=0.05 + t, sample_weight=1 + t * WEIGHT)
+        return fit.loss + sum(jnp.sin(leaf).sum() for leaf in jax.tree.leaves(fit.model))
+
+    assert_allclose(
+        jax.jit(jax.grad(outcome))(0.0), (outcome(1e-5) - outcome(-1e-5)) / 2e-5, rtol=1e-6
+    )
+
+
 # Several labels
 
 
