@@ -66,3 +66,4 @@ nav:
       - api.md
       - benchmarks.md
       - development.md
+      - minimiser.md

@@ -168,12 +168,15 @@ class AbstractClassifier(AbstractModel):
         """The scores. `key` is unused, so that the model fits in `eqx.nn.Sequential`."""
         return per_row(_scores, self, x)
 
-    def predict(self, X: Float[ArrayLike, "*batch features"]) -> Int[Array, "*batch"]:
+    def predict(
+        self, X: Float[ArrayLike, "*batch features"], *, offset: ArrayLike | None = None
+    ) -> Int[Array, "*batch"]:
         """The class of highest score, with ties going to the larger label.
 
+        An `offset` is added to the scores: one for each class, or of two classes for the second.
         On NaN scores it raises when called eagerly, and gives -1 when traced.
         """
-        return checked_labels(self, X, per_row(_predict, self, X))
+        return checked_labels(self, X, per_row(_predict, self, X, offset=offset))
 
 
 def last_argmax(scores: Float[Array, "rows classes"]) -> Int[Array, " rows"]:
@@ -187,8 +190,21 @@ def _scores(model: AbstractClassifier, x: Array) -> Array:
     return model._scores(x)
 
 
-def _predict(model: AbstractClassifier, x: Array) -> Array:
-    return last_argmax(model._contrasts(x))
+def _contrasts(model: AbstractClassifier, x: Array, offset: Array | None) -> Array:
+    scores = model._contrasts(x)
+    if offset is None:
+        return scores
+    if offset.ndim == 1 and scores.shape[1] == 2:
+        return scores + class_scores(offset[None]).T
+    if offset.shape != scores.shape:
+        raise ValueError(
+            f"offset must have one value for each row and class, of {scores.shape[1]}."
+        )
+    return scores + offset
+
+
+def _predict(model: AbstractClassifier, x: Array, offset: Array | None = None) -> Array:
+    return last_argmax(_contrasts(model, x, offset))
 
 
 def checked_labels(model: AbstractModel, X: Any, labels: Array, axes: tuple = ()) -> Array:
@@ -209,24 +225,24 @@ class AbstractProbabilisticClassifier(AbstractClassifier):
     """A classifier whose scores are log probabilities, up to a constant for each row."""
 
     def predict_log_proba(
-        self, X: Float[ArrayLike, "*batch features"]
+        self, X: Float[ArrayLike, "*batch features"], *, offset: ArrayLike | None = None
     ) -> Float[Array, "*batch classes"]:
-        """The logarithm of each class's probability."""
-        return per_row(_log_probabilities, self, X)
+        """The logarithm of each class's probability, with any `offset` added to the scores."""
+        return per_row(_log_probabilities, self, X, offset=offset)
 
     def predict_proba(
-        self, X: Float[ArrayLike, "*batch features"]
+        self, X: Float[ArrayLike, "*batch features"], *, offset: ArrayLike | None = None
     ) -> Float[Array, "*batch classes"]:
-        """Each class's probability."""
-        return per_row(_probabilities, self, X)
+        """Each class's probability, with any `offset` added to the scores."""
+        return per_row(_probabilities, self, X, offset=offset)
 
 
-def _log_probabilities(model: AbstractClassifier, x: Array) -> Array:
-    return log_softmax(model._contrasts(x))
+def _log_probabilities(model: AbstractClassifier, x: Array, offset: Array | None = None) -> Array:
+    return log_softmax(_contrasts(model, x, offset))
 
 
-def _probabilities(model: AbstractClassifier, x: Array) -> Array:
-    return softmax(model._contrasts(x))
+def _probabilities(model: AbstractClassifier, x: Array, offset: Array | None = None) -> Array:
+    return softmax(_contrasts(model, x, offset))
 
 
 class AbstractLinearClassifier(AbstractClassifier):

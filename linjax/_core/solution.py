@@ -87,8 +87,8 @@ class Status(eqx.Enumeration):
         "them in at least two classes."
     )
     diverged = (
-        "The fit diverged: its loss or parameters stopped being finite. Lower the learning rate, "
-        "or scale the features."
+        "The fit diverged: its loss or parameters stopped being finite. Scale the features, or "
+        "have train take smaller steps."
     )
     ill_conditioned = (
         "The columns are collinear, or their condition number is too high for moments from one "

@@ -172,13 +172,10 @@ def _labels(schema: Schema, y: Any, size: int) -> Any:
 
 def _offsets(schema: Schema, offset: Any, size: int) -> Any:
     """One value for each row, or for a classifier one for each row and class."""
-    if (
-        offset is None
-        or not isinstance(schema.labels, Classes)
-        or np.shape(offset)[1:] in ((), (1,))
-    ):
+    classes = schema.labels.count if isinstance(schema.labels, Classes) else None
+    if offset is None or classes is None or (classes == 2 and np.shape(offset)[1:] in ((), (1,))):
         return _for_each_row("offset", offset, size)
-    offset, shape = as_array("offset", offset), (size, schema.labels.count)
+    offset, shape = as_array("offset", offset), (size, classes)
     require_shape("offset", offset, shape, f"{shape}: one value for each row and class")
     return offset
 
