@@ -70,10 +70,10 @@ class Factored:
     ) -> "Factored":
         """The preconditioner if every row had the mean `curvature`, for a `frame` that whitens them.
 
-        It is `usable` where a ridge can vouch for the result. Otherwise it only has the shapes.
+        A trace can't change its form later, so there one for several outputs only has the shapes.
         """
         count, terms = len(curvature) - problem.family.extras, len(frame.matrix)
-        if layout.kind == "shared" or known((problem.l2[:-1] > 0).all()):
+        if layout.kind == "shared" or known(True):
             ridge = xp.square(frame.matrix * xp.sqrt(problem.l2)).sum(1)
             root = _shared_root(curvature[:count] / frame.curvature, ridge)
         else:
@@ -160,7 +160,8 @@ class Factored:
         curvature, least = positive_or_one(curvature), self.least
         if count > 1:
             least = _LOW * curvature[:, None] * typical_sizes(sums.logarithms) ** 2
-        return Factored(matrix, root, new, self.scale, curvature, size, least, layout)
+        scale = xp.where(size > 0, size, self.scale)
+        return Factored(matrix, root, new, scale, curvature, size, least, layout)
 
 
 def _inverse_root(matrices: Array, epsilon: float) -> Array:

@@ -51,7 +51,7 @@ class AbstractFamily(abc.ABC):
     """
 
     quadratic: ClassVar[bool] = False
-    """Whether the curvature is 1 everywhere."""
+    """Whether the loss is half the squared distance of the scores from some targets."""
 
     shift_invariant: ClassVar[bool] = False
     """Whether adding one number to all of a row's scores leaves its loss unchanged."""

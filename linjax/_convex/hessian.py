@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._backend import scan, xp
-from .._data.design import gram
+from .._data.design import dense, gram, take
 from .._data.rows import AbstractRows, Block
 from .._numerics.guarded import positive_or_one
 from .family import AbstractFamily
@@ -32,6 +32,8 @@ _TYPICAL_ROWS = 64
 _SQUARE_PRODUCTS = 3
 # The random projections that estimate a row's leverage.
 _PROJECTIONS = 4
+# An outlier's leverage is cut off here, before it overflows.
+_GREATEST_LEVERAGE = 1e30
 # Products of fewer outputs than this wait for memory, and fewer multiplications for the caller.
 _MEMORY_BOUND, _OVERHEAD = 8, 5e6
 
@@ -133,10 +135,12 @@ def _sample(layout: Layout, block: Block, family: AbstractFamily, sketch: Any) -
     every = weighted(xp.abs(family.diagonal(hessians)), block.weight)
     each = every[: len(every) - family.extras]
     curvature = each if layout.kind == "blocks" or len(each) == 1 else each.sum(0, keepdims=True)
-    index, drawn, mass = slice(None), x[:, None], curvature
-    if sketch is not None:
-        index, mass = _draw(curvature, xp.square(predictor(sketch, x)).sum(0), layout.share)
-        drawn, index = xp.take(x, index.T, 0, mode="clip"), index[0]
+    if sketch is None:
+        index, drawn, mass = slice(None), dense(x)[:, None], curvature
+    else:
+        leverage = xp.minimum(xp.square(predictor(sketch, x)).sum(0), _GREATEST_LEVERAGE)
+        index, mass = _draw(curvature, leverage, layout.share)
+        drawn, index = take(x, index.T), index[0]
     shares = coupling = typical = None
     if layout.kind == "coupled":
         total = positive_or_one(curvature[0, index])
@@ -173,10 +177,12 @@ def _sums(sample: _Sample, matrix: Array, scale: Array) -> Measured:
         z = x @ matrix[:, :-1].T
         z += matrix[:, -1]
         z *= root
+        scaled = x * root  # First, so that a row with no curvature can't overflow.
+        scaled *= inverse_scale
         hessian = (
             gram(z) if sample.coupling is None else _coupled(z, sample.shares, sample.coupling)
         )
-        return None, (hessian, sample.mass[:, k] @ xp.square(x * inverse_scale))
+        return None, (hessian, xp.einsum("nj,nj->j", scaled, scaled))
 
     if sample.mass.shape[1] == 1:
         hessian, squares = (part[None] for part in of_sample(None, 0)[1])

@@ -55,7 +55,9 @@ def minimise(rows: AbstractRows, task: Task, searcher: Callable[..., Any] | None
     l2, l1 = task.penalties()
     most = _MOST_FACTORED_SPARSE if rows.sparse or rows.is_wide else _MOST_FACTORED
     factored = l1 is None and rows.width <= most
-    rows = rows.densified() if factored else rows
+    # Sparse rows can't be centred, which takes float64 to do without, nor mirrored.
+    if factored and not (task.use_bias and rows.epsilon < epsilon()):
+        rows = rows.densified()
     prepared, end = (searcher or search)(*stop_gradient((rows, task)), factored)
     origin, problem = prepared.origin, prepared.problem
 

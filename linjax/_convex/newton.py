@@ -33,10 +33,14 @@ _RETREAT = 0.3
 _GROWTH = 4
 # Far from the optimum, a system is solved until this share of its gain is left.
 _FORCING = 0.2
+# While a row escapes, the decrement falls by about e at a step, and never by this much.
+_SETTLING = 30
 # After a step whose decrement is under this share of the loss, the next may be the last.
 _NEAR = 1e-3
 # A loss that may be flat is damped from a step this much too long, and within these bounds.
 _TOO_LONG, _LEAST_DAMPING, _MOST_DAMPING = 30, 1e-3, 100
+# A residual that the preconditioner makes this much smaller than asked lies in its null space.
+_OVERLOOKED = 1e-10
 # The products that a system takes with a good preconditioner, and the most that it may take.
 _FEW_PRODUCTS, _MOST_PRODUCTS = 2, 500
 
@@ -106,7 +110,7 @@ def begin(
         preconditioner=preconditioner,
         steps=xp.int32(-1),
         refused=xp.int32(0),
-        spent=xp.where((problem.l2[:-1] > 0).all() & preconditioner.usable, zero, xp.inf),
+        spent=zero + (0 if preconditioner.usable else xp.inf),
         noise=zero,
         decrement=zero + xp.inf,
         damping=zero,
@@ -225,10 +229,11 @@ def _propose(
     if not problem.family.quadratic:
         # An escape must be seen before it sinks into the gradient's rounding error.
         suspect = ~problem.penalised[:-1].all() & (decrement <= _INDISTINCT * limits.baseline)
+        suspect &= decrement > state.decrement / _SETTLING
         error = xp.where(fresh, rounding.max(), 0)
         moves = functools.partial(separation.moves, problem, expanded, step, error)
         far, escaping = when(wanted & (small | suspect), moves, (far, escaping))
-        flat = decrement <= limits.negligible * limits.baseline / 10
+        flat = decrement <= limits.negligible * xp.minimum(limits.baseline, 1) / 10
         terms = functools.partial(separation.separating_terms, problem, expanded, step, flat)
         separating = when(escaping & ~separating.any(), terms, separating)
     # A far move is rounding error if no row is escaping and the decrement has stopped falling.
@@ -309,7 +314,7 @@ def _newton_step(
         if known((size > target) | ~doubtful):
             return size > target
         bound = xp.vdot(residual * (least > 0) / positive_or_one(least), residual)
-        return (size > target) | doubtful & (bound > negligible)
+        return (size > target) | doubtful & (bound > negligible) & (size > _OVERLOOKED * target)
 
     most = limits.patience or _MOST_PRODUCTS
     if hessian.sees_correlations:  # Rather than go on for long with a stale one, measure it again.

@@ -81,7 +81,7 @@ def with_whitening(rows: AbstractRows, task: Task) -> Prepared:
     # Over the mean curvature, the Hessian without features is the covariance plus this ridge.
     level = xp.mean(positive_or_one(start.curvature))
     whitening = whiten(surveyed, sums, Blend(1.0, task.l2 / level), "preconditioner")
-    origin, scale = _units(sums, task.use_bias)
+    origin, scale = _units(sums, task.use_bias and not rows.sparse)
     frame = _frame(whitening, (sums.anchor[0] - origin) + sums.residual[0], task.use_bias)
     if task.use_bias:
         covariance = products[own] / total @ frame.matrix[:-1, :-1].T
@@ -156,13 +156,13 @@ def _prepared(
     return Prepared(rows, origin, problem, state, start.shares * total_weight, finite, False)
 
 
-def _units(sums: Sums, use_bias: bool) -> tuple[Array, Array]:
-    """An origin for the features, and their root mean square about it."""
+def _units(sums: Sums, movable: bool) -> tuple[Array, Array]:
+    """An origin for the features, which is 0 unless it is `movable`, and their root mean square about it."""
     anchor, mean, spread = sums.anchor[0], sums.means[0], sums.spread()
     # On this grid, a dummy that is mostly 1 becomes mostly 0.
     grid = power_of_two(2 * spread)
     near_mean = xp.where(grid > 0, xp.round(anchor / positive_or_one(grid)) * grid, anchor)
-    origin = xp.where((xp.abs(mean) > _FAR * spread) & use_bias, near_mean, 0)
+    origin = xp.where((xp.abs(mean) > _FAR * spread) & movable, near_mean, 0)
     return origin, positive_or_one(xp.hypot(mean - origin, spread))
 
 

@@ -33,7 +33,10 @@ def transposed(coefficients: Scores, x: Design, extras: int = 0) -> Point:
 
 def scores_of(point: Point, block: Block, extras: int = 0) -> Scores:
     """The predictor plus the block's offsets."""
-    scores = predictor(point, block.x, extras)
+    return _with_offsets(predictor(point, block.x, extras), block, extras)
+
+
+def _with_offsets(scores: Scores, block: Block, extras: int = 0) -> Scores:
     if block.offset is not None:
         offset = block.offset.reshape(len(block.offset), -1).T
         offset = offset[1:] - offset[:1] if len(offset) > len(scores) else offset  # Two classes.
@@ -112,8 +115,16 @@ class Problem:
 
 
 def _expanded(family: AbstractFamily, point: Point, block: Block) -> Block:
-    scores = scores_of(point, block, family.extras)
-    return block._replace(y=Expansion(block.y, scores, family.derivatives(scores, block)))
+    if not family.quadratic:
+        scores = scores_of(point, block, family.extras)
+        return block._replace(y=Expansion(block.y, scores, family.derivatives(scores, block)))
+    # The bias meets the labels first, so that a large mean costs the residuals no digits.
+    products = project(point[:, :-1], block.x)
+    constant = _with_offsets(xp.zeros_like(products) + point[:, -1:].astype(products.dtype), block)
+    _, slope, curvature = family.derivatives(constant, block)
+    slope = slope + products
+    derivatives = Derivatives(xp.einsum("kn,kn->n", slope, slope) / 2, slope, curvature)
+    return block._replace(y=Expansion(block.y, constant + products, derivatives))
 
 
 def loss_and_gradient(block: Block, family: AbstractFamily) -> tuple[Array, Point]:

@@ -5,13 +5,15 @@ gains next to nothing, yet moves by about 1 at each step. So does an outlier, un
 outweigh it. The loss has no minimum if the step can be followed for ever and harms no row.
 """
 
+import math
+
 from jaxtyping import Array, Bool, Float
 
 from .._backend import known, xp
-from .._data.design import Design, combine, entrywise
+from .._data.design import Design, combine, entrywise, is_sparse
 from .._data.rows import AbstractRows, Block
 from .._numerics.guarded import positive_or_one
-from .family import AbstractFamily, Point, Scores
+from .family import AbstractFamily, Derivatives, Point, Scores
 from .problem import Problem, predictor
 
 # Over a move this long, the curvature changes by about as large a share.
@@ -38,21 +40,38 @@ def moves(
 
 
 def _count_moves(block: Block, family: AbstractFamily, step: Point, error: Array) -> Array:
-    change = predictor(step, block.x, family.extras)
-    if known(2 * xp.abs(change).max() <= _SHORT_MOVE):
-        return xp.zeros(2, change.dtype)
-    move, escaping, _ = _moves(block, family, change)
-    counts = xp.stack([move > _SHORT_MOVE + error, escaping & (move > _LONG_MOVE + error)])
-    return counts.any((1, 2)).astype(move.dtype)
+    change, error = predictor(step, block.x, family.extras), xp.asarray(error, block.x.dtype)
+    kinked = family.saturation == math.inf or family.may_be_flat
+    if not kinked and known(2 * xp.abs(change).max() <= _SHORT_MOVE):
+        return xp.zeros(2)
+    move, curvature = _moves(block, family, change)
+    far = (move > _SHORT_MOVE + error).any()
+    if kinked:  # At a kink, no move is short.
+        beyond = _derivatives(block, family, 2 * change).curvature
+        far |= ((xp.abs(family.diagonal(beyond)) < curvature / 2) & (block.weight > 0)).any()
+    if known(~far):
+        return xp.zeros(2)
+    escaping = _escapes(block, family, change) & (move > _LONG_MOVE + error)
+    return xp.stack([far, escaping.any()]).astype(move.dtype)
 
 
-def _moves(block: Block, family: AbstractFamily, change: Scores) -> tuple[Scores, Array, Scores]:
-    """How far each score moves as the loss sees it, whether it escapes, and its curvature."""
-    _, slope, hessians = block.y.derivatives
+def _moves(block: Block, family: AbstractFamily, change: Scores) -> tuple[Scores, Scores]:
+    """How far each score moves as the loss sees it, and its curvature."""
+    hessians = block.y.derivatives.curvature
     bend, curvature = family.times(hessians, change), xp.abs(family.diagonal(hessians))
-    counts = (curvature > xp.finfo(slope.dtype).tiny) & (block.weight > 0)
-    move = xp.abs(bend) * counts / (curvature + ~counts)
-    return move, -xp.sign(slope) * bend > _LOST_SLOPE * xp.abs(slope), curvature
+    counts = (curvature > xp.finfo(change.dtype).tiny) & (block.weight > 0)
+    if known(counts.all()):
+        return xp.abs(bend) / curvature, curvature
+    return xp.abs(bend) * counts / (curvature + ~counts), curvature
+
+
+def _escapes(block: Block, family: AbstractFamily, change: Scores) -> Bool[Array, "outputs rows"]:
+    _, slope, hessians = block.y.derivatives
+    return -xp.sign(slope) * family.times(hessians, change) > _LOST_SLOPE * xp.abs(slope)
+
+
+def _derivatives(block: Block, family: AbstractFamily, change: Scores) -> Derivatives:
+    return family.derivatives(block.y.scores + change, block._replace(y=block.y.labels))
 
 
 def separating_terms(
@@ -60,42 +79,47 @@ def separating_terms(
 ) -> Bool[Array, " terms"]:
     """The terms along which `step` shows that the loss falls for ever; or none.
 
-    Among rows that escape at several speeds, a step may harm some that are far ahead. Once the loss
-    is `flat` to rounding error, it is enough that some term still takes whole strides.
+    Harm is judged against how far the step's weights move a typical row, which for an outlier's
+    step is very little. Among rows that escape at several speeds, a step may harm some that are far
+    ahead; so once the loss is `flat` to rounding error, it is enough that a weight still strides.
     """
     typical = typical_sizes(expanded.sum(lambda block: logarithms(block.x, block.weight)))
-    strides = xp.abs(step) * typical * ~problem.penalised
-    direction = xp.where(strides > _NO_MOVE, step, 0)
-    harmed, balance = expanded.sum(_count_harm, problem.family, direction)
-    endless = ((harmed == 0) | flat & (strides.max() > _STRIDE)) & (balance > 0)
-    return endless & (strides > _SHORT_MOVE * strides.max()).any(0)
+    strides = xp.abs(step).max(0) * typical * ~problem.penalised
+    error = _NO_MOVE * xp.minimum(strides[:-1].sum(), 1)
+    direction = xp.where(xp.append(strides[:-1] > error / 10, True), step, 0)
+    harmed, balance = expanded.sum(_count_harm, problem.family, direction, error)
+    endless = ((harmed == 0) | flat & (strides[:-1].max() > _STRIDE)) & (balance > 0)
+    return endless & (strides > _SHORT_MOVE * xp.minimum(strides.max(), 1))
 
 
 def logarithms(x: Design, weight: Float[Array, " rows"]) -> Float[Array, "2 features"]:
-    """Of each column's entries that aren't 0, the sum of their logarithms, and their number."""
-    sizes, live = entrywise(xp.abs, x), (weight > 0)[None]
+    """Of each column's changes from row to row, the sum of their logarithms, and their number.
+
+    A sparse column's entries stand for its changes.
+    """
+    live = weight > 0
+    if not is_sparse(x):
+        x, live = x[1:] - x[:-1], live[1:] & live[:-1]
+    sizes = entrywise(xp.abs, x)
     parts = entrywise(lambda size: xp.log(size + (size == 0)), sizes), entrywise(xp.sign, sizes)
-    return xp.concatenate([combine(live, part) for part in parts])
+    return xp.concatenate([combine(live[None], part) for part in parts])
 
 
 def typical_sizes(sums: Float[Array, "2 features"]) -> Float[Array, " terms"]:
-    """From `logarithms`, each term's geometric mean, which an outlier hardly moves."""
+    """From `logarithms`, each term's typical change: a geometric mean, which outliers hardly move."""
     return xp.append(xp.exp(sums[0] / positive_or_one(sums[1])), 1)
 
 
-def _count_harm(block: Block, family: AbstractFamily, direction: Point) -> tuple[Array, Array]:
+def _count_harm(
+    block: Block, family: AbstractFamily, direction: Point, error: Array
+) -> tuple[Array, Array]:
     """Whether any row's loss rises in the end; and the escaping rows' gain less the others'."""
     change = predictor(direction, block.x, family.extras)
-    # An outlier's direction moves the other rows by little, but with nothing cancelled.
-    terms = predictor(xp.abs(direction), entrywise(xp.abs, block.x), family.extras).max(0)
     length = xp.abs(change).max(0)
-    distant = block.y.scores + change / positive_or_one(length) * _FOREVER
-    slope = family.derivatives(distant, block._replace(y=block.y.labels)).slope
+    slope = _derivatives(block, family, change / positive_or_one(length) * _FOREVER).slope
     rise = (slope / positive_or_one(xp.abs(slope).max(0)) * change).sum(0)
-    error, live = _NO_MOVE * xp.minimum(terms, 1), block.weight > 0
-    harmed = live & (length > error) & ~(rise <= error)  # A slope that overflows is harm.
-    move, escaping, curvature = _moves(block, family, change)
+    harmed = (block.weight > 0) & (length > error) & ~(rise <= error)  # So is a slope's overflow.
+    move, curvature = _moves(block, family, change)
+    escaping = _escapes(block, family, change) & (move > _LONG_MOVE)
     gain = curvature * block.weight * move**2
-    return harmed.any().astype(gain.dtype), xp.where(
-        escaping & (move > _LONG_MOVE), gain, -gain
-    ).sum()
+    return harmed.any().astype(gain.dtype), xp.where(escaping, gain, -gain).sum()

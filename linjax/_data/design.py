@@ -47,8 +47,10 @@ def columns(x: Design, index: Any) -> Design:
 
 
 def take(x: Design, index: Any) -> Array:
-    """Some distinct rows, as an array."""
-    return dense(x[index])
+    """The rows at an `index` of any shape, as an array."""
+    if is_sparse(x) and is_host():
+        return x[index.ravel()].dense().reshape(*index.shape, -1)
+    return xp.take(dense(x), index, 0, mode="clip")
 
 
 def scale_rows(x: Design, factors: Float[Array, " rows"]) -> Design:
