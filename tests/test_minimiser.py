@@ -1,5 +1,6 @@
 """Well-posed problems that fool simpler solvers, and the options of logistic regression."""
 
+import equinox as eqx
 import jax
 import numpy as np
 import oracles
@@ -42,6 +43,18 @@ def test_an_outlier_on_its_own_side_changes_nothing(solve, value, l2):
     solution = solve(BINARY, X, y, sample_weight=ONES, l2=l2)
     assert solution.converged
     np.testing.assert_allclose(solution.model.weight, expected, atol=1e-5)
+
+
+@routes.every_route
+def test_a_start_beyond_an_outlier_is_not_taken_for_the_optimum(solve):
+    X, y, _ = noise()
+    row = y.argmax()
+    expected = peer(np.delete(X, row, 0), np.delete(y, row), 1e-4 * ROWS / (ROWS - 1)).coef_
+    X[row, 0] = 1e9
+    start = lj.solve(BINARY, X, y, l2=1e-4).model
+    start = eqx.tree_at(lambda model: model.weight, start, start.weight.at[0, 0].set(2.0))
+    model = solve(start, X, y, sample_weight=ONES, l2=1e-4).model
+    np.testing.assert_allclose(model.weight, expected, atol=1e-5)
 
 
 @routes.every_route

@@ -9,7 +9,7 @@ import dataclasses
 from typing import Any, ClassVar, NamedTuple
 
 import jax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from .._backend import known, linalg, scan, xp
 from .._data.design import gram
@@ -51,6 +51,7 @@ class Factored:
         curvature: Each output's mean curvature.
         size: Each feature's root mean square, with the rows weighted by their curvature.
         least: A low estimate of each parameter's curvature, which no outlier can raise.
+        settled: Whether it was near enough to the one before, whose padding would otherwise show.
     """
 
     matrix: Float[Array, "terms terms"]
@@ -60,6 +61,7 @@ class Factored:
     curvature: Float[Array, " outputs"]
     size: Float[Array, " features"]
     least: Point
+    settled: Bool[Array, ""]
     layout: Layout = dataclasses.field(metadata=STATIC)
 
     sees_correlations: ClassVar[bool] = True
@@ -79,16 +81,8 @@ class Factored:
         else:
             side = terms if layout.kind == "blocks" else count * terms
             root = xp.zeros((count * terms // side, side, side))
-        return cls(
-            frame.matrix,
-            root,
-            frame,
-            scale,
-            curvature,
-            scale,
-            xp.zeros((len(curvature), terms)),
-            layout,
-        )
+        least, settled = xp.zeros((len(curvature), terms)), xp.ones((), bool)
+        return cls(frame.matrix, root, frame, scale, curvature, scale, least, settled, layout)
 
     @property
     def usable(self) -> bool:
@@ -140,6 +134,7 @@ class Factored:
         identity = xp.eye(len(common))
         pooled = _pooled(hessian, len(common)) / present.sum() + common + padding * mean * identity
         update = _inverse_root(pooled, epsilon)
+        settled = xp.square(update).sum(1).max() * _PADDING * mean < frame.curvature / 4
         null = None if frame.null is None else update @ frame.null
         new = Frame(update @ frame.matrix, null, mean)
         if layout.kind == "shared":
@@ -161,7 +156,7 @@ class Factored:
         if count > 1:
             least = _LOW * curvature[:, None] * typical_sizes(sums.logarithms) ** 2
         scale = xp.where(size > 0, size, self.scale)
-        return Factored(matrix, root, new, scale, curvature, size, least, layout)
+        return Factored(matrix, root, new, scale, curvature, size, least, settled, layout)
 
 
 def _inverse_root(matrices: Array, epsilon: float) -> Array:

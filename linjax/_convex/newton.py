@@ -222,7 +222,10 @@ def _propose(
         step, products, solved = _newton_step(expanded, problem, limits, state, fresh, wanted)
     decrement = _decrement(problem, state, step)
     held = (problem.l2[:-1] > 0).all()
-    small = (fresh | held) & solved & (decrement <= limits.negligible * loss + state.noise)
+    settled = hessian.settled if isinstance(hessian, Factored) else xp.ones((), bool)
+    small = (
+        (fresh | held) & settled & solved & (decrement <= limits.negligible * loss + state.noise)
+    )
 
     far = escaping = xp.zeros((), bool)
     separating = state.separating
@@ -233,8 +236,9 @@ def _propose(
         error = xp.where(fresh, rounding.max(), 0)
         moves = functools.partial(separation.moves, problem, expanded, step, error)
         far, escaping = when(wanted & (small | suspect), moves, (far, escaping))
-        flat = decrement <= limits.negligible * xp.minimum(limits.baseline, 1) / 10
-        terms = functools.partial(separation.separating_terms, problem, expanded, step, flat)
+        nothing = limits.negligible * xp.minimum(limits.baseline, 1) / 10
+        flat = decrement <= nothing, loss <= nothing
+        terms = functools.partial(separation.separating_terms, problem, expanded, step, *flat)
         separating = when(escaping & ~separating.any(), terms, separating)
     # A far move is rounding error if no row is escaping and the decrement has stopped falling.
     optimal = small & (~far | ~escaping & (decrement > state.decrement / 4))
@@ -242,7 +246,7 @@ def _propose(
     exhausted = separating.any() & (decrement <= limits.negligible * limits.baseline + state.noise)
     going = (state.steps < limits.max_steps) & xp.isfinite(decrement)
     # Without a ridge, only a preconditioner of the very point can show that it is the last.
-    stale = far | ~held & (decrement <= _NEAR * loss)
+    stale = far | ~settled | ~held & (decrement <= _NEAR * loss)
     return state._replace(
         step=step,
         length=xp.ones_like(state.length),

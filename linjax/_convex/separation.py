@@ -75,20 +75,25 @@ def _derivatives(block: Block, family: AbstractFamily, change: Scores) -> Deriva
 
 
 def separating_terms(
-    problem: Problem, expanded: AbstractRows, step: Point, flat: Bool[Array, ""]
+    problem: Problem,
+    expanded: AbstractRows,
+    step: Point,
+    flat: Bool[Array, ""],
+    perfect: Bool[Array, ""],
 ) -> Bool[Array, " terms"]:
     """The terms along which `step` shows that the loss falls for ever; or none.
 
     Harm is judged against how far the step's weights move a typical row, which for an outlier's
     step is very little. Among rows that escape at several speeds, a step may harm some that are far
-    ahead; so once the loss is `flat` to rounding error, it is enough that a weight still strides.
+    ahead; so once the loss is `flat` to rounding error, it is enough that a weight still strides,
+    or that the fit is `perfect`.
     """
     typical = typical_sizes(expanded.sum(lambda block: logarithms(block.x, block.weight)))
     strides = xp.abs(step).max(0) * typical * ~problem.penalised
     error = _NO_MOVE * xp.minimum(strides[:-1].sum(), 1)
     direction = xp.where(xp.append(strides[:-1] > error / 10, True), step, 0)
     harmed, balance = expanded.sum(_count_harm, problem.family, direction, error)
-    endless = ((harmed == 0) | flat & (strides[:-1].max() > _STRIDE)) & (balance > 0)
+    endless = ((harmed == 0) | flat & (strides[:-1].max() > _STRIDE * ~perfect)) & (balance > 0)
     return endless & (strides > _SHORT_MOVE * xp.minimum(strides.max(), 1))
 
 
