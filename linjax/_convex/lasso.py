@@ -45,7 +45,7 @@ class Hessian:
     Attributes:
         blocks: The rows' Hessian in the diagonal's centred and scaled features: a matrix for each
             output, or one for all if they interact. None if products are passes.
-        typical: The size of each term's entries that are not 0, or 0 if that wasn't measured.
+        typical: Each term's typical change from row to row, or 0 if that wasn't measured.
         cost: Of measuring the blocks, in passes.
         spent: The steps that newer blocks would have saved.
     """
