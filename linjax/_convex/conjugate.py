@@ -23,6 +23,12 @@ class _Iterate(NamedTuple):
     positive: Array
 
 
+def inner(a: Array, b: Array) -> Array:
+    """The sum of the products of the entries. `vdot` would copy matrices stored by columns."""
+    axes = "ijk"[: a.ndim]
+    return xp.einsum(f"{axes},{axes}", a, b)
+
+
 def _plus(vector: Array, multiple: Array, other: Array) -> Array:
     total = multiple * other
     total += vector  # In place, where arrays can be changed.
@@ -45,11 +51,11 @@ def conjugate_gradients(
 
     def iterate(old: _Iterate) -> _Iterate:
         product = times(old.direction)
-        curvature = xp.vdot(old.direction, product)
+        curvature = inner(old.direction, product)
         length = old.size / curvature
         residual = _plus(old.residual, -length, product)
         preconditioned = precondition(residual)
-        size = xp.vdot(residual, preconditioned)
+        size = inner(residual, preconditioned)
         new = _Iterate(
             _plus(old.solution, length, old.direction),
             residual,
@@ -63,7 +69,7 @@ def conjugate_gradients(
         return select(new.positive, new, old._replace(positive=new.positive))
 
     first = precondition(right) if preconditioned is None else preconditioned
-    size = xp.vdot(right, first)
+    size = inner(right, first)
     start = _Iterate(
         xp.zeros_like(first), right, first, first, size, xp.ones_like(size), xp.int32(0), size > 0
     )

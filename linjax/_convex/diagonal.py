@@ -83,7 +83,7 @@ class Diagonal:
         weight += right[:, :-1]
         weight *= self.inverse
         weight *= self.inverse
-        bias = right[:, -1] / self.curvature - xp.vecdot(self.center, weight)
+        bias = right[:, -1] / self.curvature - xp.einsum("kj,kj->k", self.center, weight)
         return xp.concatenate([weight, bias[:, None]], 1)
 
     @property

@@ -11,7 +11,7 @@ from .._backend import known, loop, select, when, xp
 from .._data.rows import AbstractRows, Block
 from .._numerics.guarded import positive_or_one
 from . import lasso, separation
-from .conjugate import conjugate_gradients
+from .conjugate import conjugate_gradients, inner
 from .diagonal import Diagonal
 from .factored import Factored
 from .family import AbstractFamily, Point
@@ -184,7 +184,7 @@ def _evaluate(block: Block, family: AbstractFamily, step: Point, penalised: Flag
 
 def _decrement(problem: Problem, state: State, step: Point) -> Scalar:
     """What `step` gains if the loss is linear. Of Newton's step, twice what it is to gain."""
-    return -xp.vdot(state.gradient, step) - lasso.penalty_change(problem, state.point, step)
+    return -inner(state.gradient, step) - lasso.penalty_change(problem, state.point, step)
 
 
 def _judge(
@@ -193,7 +193,7 @@ def _judge(
     """Whether to accept `step`, which ends at this `loss` and `gradient`; or the length to try."""
     promised = _decrement(problem, state, step)
     # Where the losses can't be told apart, the slopes at the two ends still give their difference.
-    by_slopes = promised - xp.vdot(gradient - state.gradient, step) / 2
+    by_slopes = promised - inner(gradient - state.gradient, step) / 2
     margin = _INDISTINCT * xp.abs(state.loss)
     gained = xp.where(xp.abs(state.loss - loss) < margin, by_slopes, state.loss - loss)
     parabola = xp.clip(xp.nan_to_num(promised / (promised - gained) / 2), 0.1, 0.5)
@@ -261,7 +261,8 @@ def _propose(
 
 def score_sizes(point: Point, size: Float[Array, " features"]) -> Float[Array, " outputs"]:
     """The size of the terms that add up to each score, for features of this `size`."""
-    return xp.sqrt(xp.square(point * xp.append(size, 1)).sum(1))
+    terms = point * xp.append(size, 1)
+    return xp.sqrt(xp.einsum("kj,kj->k", terms, terms))
 
 
 def _refreshed(
@@ -296,14 +297,14 @@ def _newton_step(
         return problem.free(hessian.solve(residual))
 
     def times(direction: Point) -> Point:
-        return problem.free(problem.hessian_times(expanded, direction))
+        return problem.fitted(problem.hessian_times(expanded, direction))
 
     right = -state.gradient
     first = precondition(right)
     if hessian.direct:
         return first, 0, true
     # The model's own error is about the square of its gain, as shares of the loss.
-    size = xp.vdot(right, first)
+    size = inner(right, first)
     useful = size * xp.fmin(_FORCING, size / loss) * (not problem.family.quadratic)
     target = xp.maximum(useful, limits.tol * loss + state.noise / 100)
 
@@ -317,7 +318,7 @@ def _newton_step(
     def unsolved(residual: Point, size: Scalar) -> Flag:
         if known((size > target) | ~doubtful):
             return size > target
-        bound = xp.vdot(residual * (least > 0) / positive_or_one(least), residual)
+        bound = inner(residual * ((least > 0) / positive_or_one(least)), residual)
         return (size > target) | doubtful & (bound > negligible) & (size > _OVERLOOKED * target)
 
     most = limits.patience or _MOST_PRODUCTS

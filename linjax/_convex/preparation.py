@@ -152,6 +152,8 @@ def _prepared(
     classes = (start.shares > 0).sum() >= min(len(start.shares), 2)
     loss = xp.where(classes & finite & (problem.l2 >= 0).all() & (total_weight > 0), loss, xp.nan)
     null, first = problem.free(null) + fixed, problem.free(first) + fixed
+    if rows.sparse:  # Its products take and give matrices that are stored by columns.
+        null, first = null.T.copy().T, first.T.copy().T
     state = newton.begin(problem, null, loss, first, preconditioner(problem))
     return Prepared(rows, origin, problem, state, start.shares * total_weight, finite, False)
 

@@ -83,13 +83,18 @@ class Problem:
         """The terms that can't grow without end."""
         return (self.l2 > 0) if self.l1 is None else (self.l2 > 0) | (self.l1 > 0)
 
+    def fitted(self, direction: Point) -> Point:
+        """`direction`, with zeros for the parameters that aren't fitted."""
+        if known(self.present.all() & self.movable.all()):
+            return direction
+        return xp.where(self.present[:, None] & self.movable, direction, 0)
+
     def free(self, direction: Point) -> Point:
         """The part of `direction` that is fitted, and that changes the objective."""
-        if not known(self.present.all() & self.movable.all()):
-            direction = xp.where(self.present[:, None] & self.movable, direction, 0)
+        direction = self.fitted(direction)
         if not self.family.shift_invariant:
             return direction
-        shift = direction.sum(0) / self.present.sum().astype(direction.dtype)
+        shift = xp.einsum("kj->j", direction) / self.present.sum().astype(direction.dtype)
         shift = shift if self.l1 is None else xp.where(self.l1 == 0, shift, 0)
         return direction - (shift if known(self.present.all()) else self.present[:, None] * shift)
 

@@ -21,7 +21,7 @@ def for_each_feature(name: str, strength: Any, width: int) -> Float[Array, " fea
 def penalty(weight: Array, l2: Any, l1: Any = None) -> Float[Array, ""]:
     """The sum of `l2/2 weight^2 + l1 |weight|`, whose subgradient at a zero weight is 0."""
     # In this order, l2 = 0 can't meet an overflow.
-    value = xp.vdot(for_each_feature("l2", l2, weight.shape[-1]) * weight, weight) / 2
+    value = (for_each_feature("l2", l2, weight.shape[-1]) * weight * weight).sum() / 2
     if l1 is None:
         return value
     return value + xp.vdot(for_each_feature("l1", l1, weight.shape[-1]) * xp.sign(weight), weight)
