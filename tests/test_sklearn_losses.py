@@ -70,6 +70,8 @@ def test_a_classifier_takes_an_offset():
     fitted = ours.LogisticRegression(use_bias=False).fit(X, y == 1, offset=offset)
     peer = sm.GLM(1.0 * (y == 1), X, sm.families.Binomial(), offset=offset).fit(tol=1e-12)
     assert_allclose(fitted.coef_[0], peer.params, atol=1e-8)
+    assert_allclose(fitted.predict_proba(X, offset)[:, 1], peer.fittedvalues, atol=1e-8)
+    assert_array_equal(fitted.predict(X, offset), peer.fittedvalues > 0.5)
 
 
 @pytest.mark.parametrize("classes", [2, 3])

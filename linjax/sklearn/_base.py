@@ -152,7 +152,8 @@ class AbstractEstimator(BaseEstimator):
         with self._core():
             values = to_numpy(getattr(self.model_, method)(x, **data), float_dtype())
             if np.isnan(values.min()):  # A bad feature makes its row's results NaN.
-                refuse_bad_values(self.model_._schema, Block(x, **data))
+                others = {name: np.asarray(a) for name, a in data.items() if a is not None}
+                refuse_bad_values(self.model_._schema, Block(x, **others))
                 raise ValueError("The scores overflow: some of X is far from the rows of the fit.")
         return values
 
@@ -269,17 +270,17 @@ class AbstractClassifier(LinearMixin, ClassifierMixin, AbstractEstimator):
         return self._evaluate("predict_log_proba", X)
 
 
-class OffsetMixin:
-    """For a classifier whose scores may have a known term in the fit."""
+class AbstractOffsetClassifier(AbstractClassifier):
+    """A classifier whose scores may have a known term.
 
-    def fit(self: Any, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> Any:
-        """Minimise the model's loss: in float32 if that holds `X`'s dtype, else in float64.
+    An `offset` is `(rows, classes)`, or `(rows,)` for the second of two classes.
+    """
 
-        Args:
-            X: An array, a data frame or a SciPy sparse matrix.
-            y: Labels of any kind that can be sorted.
-            sample_weight: How many times each row counts.
-            offset: Added to the scores: `(rows, classes)`, or `(rows,)` for two classes.
-                Predictions leave it out.
-        """
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> Self:
+        """Minimise the model's loss, with `offset` added to the scores."""
         return self._classify(X, y, sample_weight, offset=offset)
+
+    def predict(self, X: Any, offset: Any = None) -> np.ndarray:
+        """The label of highest score, with ties going to the later class."""
+        codes = self._evaluate("predict", X, offset=offset)
+        return self.classes_[codes]

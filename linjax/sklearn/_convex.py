@@ -9,13 +9,13 @@ from sklearn.utils import Tags
 import linjax as lj
 
 from .._data.inputs import as_array, require_shape
-from ._base import AbstractClassifier, ClassWeight, OffsetMixin, Penalty
+from ._base import AbstractClassifier, AbstractOffsetClassifier, ClassWeight, Penalty
 from ._data import read_labels, read_weights
 from ._estimators import AbstractWrapper
 from ._frames import declared_order
 
 
-class LinearClassifier(OffsetMixin, AbstractClassifier):
+class LinearClassifier(AbstractOffsetClassifier):
     """`linjax.LinearClassifier` as an estimator: by default a linear support vector machine.
 
     Args:

@@ -13,7 +13,7 @@ import linjax as lj
 
 from .._data.rows import AbstractRows, add
 from .._models.naive_bayes import _Tallies, _tally, _tally_sums
-from ._base import AbstractClassifier, AxesMixin, ClassWeight, OffsetMixin, Penalty
+from ._base import AbstractClassifier, AbstractOffsetClassifier, AxesMixin, ClassWeight, Penalty
 from ._categorical import QuantificationII
 from ._data import binarized
 from ._incremental import AbstractClosedForm, AbstractCounting
@@ -80,7 +80,7 @@ class FisherDiscriminant(AxesMixin, AbstractClosedForm):
         return tags
 
 
-class LogisticRegression(OffsetMixin, AbstractClassifier):
+class LogisticRegression(AbstractOffsetClassifier):
     """`linjax.LogisticRegression` as an estimator. It has no penalty by default; `C` is `1/(l2 n)`.
 
     Example:
@@ -105,6 +105,14 @@ class LogisticRegression(OffsetMixin, AbstractClassifier):
     ) -> None:
         self.l2, self.l1, self.class_weight = l2, l1, class_weight
         self.use_bias, self.max_steps, self.tol = use_bias, max_steps, tol
+
+    def predict_proba(self, X: Any, offset: Any = None) -> np.ndarray:
+        """Each class's probability."""
+        return self._evaluate("predict_proba", X, offset=offset)
+
+    def predict_log_proba(self, X: Any, offset: Any = None) -> np.ndarray:
+        """The logarithm of each class's probability."""
+        return self._evaluate("predict_log_proba", X, offset=offset)
 
 
 class Perceptron(AbstractClassifier):

@@ -68,7 +68,7 @@ class GLM(LinearMixin, RegressorMixin, AbstractEstimator):
 
     def predict(self, X: Any, offset: Any = None) -> np.ndarray:
         """The mean response."""
-        return self._evaluate("predict", X, offset=offset if offset is None else np.asarray(offset))
+        return self._evaluate("predict", X, offset=offset)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> float:
         """The share of the variance of `y` that the predictions explain, R^2."""
