@@ -185,16 +185,17 @@ def test_hard_columns_keep_their_digits_under_jit():
     assert np.isnan(traced(LOGISTIC, np.where(X > 3, np.nan, X))).all()
 
 
-def test_the_evidence_is_differentiable_through_the_fit(x64):
-    def log_evidence(l2):
-        model = lj.solve(SOFTMAX, X, Y, l2=l2).model
-        forms = (lj.posterior(model, X, Y, l2=l2, factored=flag) for flag in (False, True))
+def test_the_evidence_is_differentiable_in_the_model_and_the_penalty(x64):
+    l2 = np.array([0.01, 0.1, 0.03, 1])
+    fitted = lj.solve(SOFTMAX, X, Y, l2=l2).model
+
+    def log_evidence(t):
+        model = jax.tree.map(lambda leaf: t * leaf, fitted)
+        forms = (lj.posterior(model, X, Y, l2=l2**t, factored=flag) for flag in (False, True))
         return jnp.stack([form.log_evidence for form in forms])
 
-    l2, change = np.array([0.01, 0.1, 0.03, 1]), np.array([1, -2, 3, 1.0])
-    slopes = jax.jit(jax.jacrev(log_evidence))(l2)
-    expected = (log_evidence(l2 + 1e-6 * change) - log_evidence(l2 - 1e-6 * change)) / 2e-6
-    assert_allclose(slopes @ change, expected, rtol=1e-6)
+    expected = (log_evidence(1 + 1e-5) - log_evidence(1 - 1e-5)) / 2e-5
+    assert_allclose(jax.jit(jax.jacrev(log_evidence))(1.0), expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize("factored", [False, True])

@@ -201,7 +201,7 @@ def _estimate(
     np.fill_diagonal(covariance, np.maximum(np.diag(covariance), 0))
 
     loss, least = found.fit.loss, found.fit.least
-    null_loss = total * likelihood.null_loss(labels, family, len(found.point))
+    null_loss = likelihood.null_loss(labels, family, total)
     # The Gaussian likelihood is taken at the variance that maximises it.
     scale = 2 * loss / total if family.quadratic else dispersion
     log_likelihood = likelihood.log_likelihood(labels, family, loss, scale) if scale else math.inf

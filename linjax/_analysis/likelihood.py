@@ -10,6 +10,7 @@ from .. import losses
 from .._backend import special, stop_gradient, xp
 from .._convex.family import AbstractFamily, Derivatives, Scores
 from .._convex.minimise import Task, minimise
+from .._convex.problem import scores_of
 from .._data.rows import AbstractRows, Block
 from .._models.families import (
     AbstractBinomial,
@@ -30,6 +31,8 @@ from .._numerics.guarded import positive_or_one
 # The Tweedie density's series is summed over this many terms to each side of its largest. They are
 # at least a third of its standard deviation apart, and if not adjacent, at most two thirds.
 _TERMS = 24
+# Slopes that cancel to this share of their sizes leave the loss within about its square.
+_BALANCED = 1e-8
 
 
 def name_of(head: Any) -> tuple[str, float | None]:
@@ -88,10 +91,20 @@ def without_features(rows: AbstractRows) -> AbstractRows:
     return rows.then(lambda block: block._replace(x=xp.zeros((block.x.shape[0], 0))), width=0)
 
 
-def null_loss(labels: AbstractRows, family: AbstractFamily, outputs: int) -> float:
-    """The least mean loss of a bias alone, in float64."""
+def null_loss(labels: AbstractRows, family: AbstractFamily, total: float) -> float:
+    """The least sum of losses with a bias alone, for rows of this `total` weight."""
+    means = labels.sum(lambda block: family.targets(block) @ block.weight) / total
+    point = family.start(means, means, None).bias[:, None]
+
+    def at_start(block: Block) -> tuple[Array, Array, Array]:
+        loss, slope, _ = family.derivatives(scores_of(point, block, family.extras), block)
+        return loss @ block.weight, slope @ block.weight, xp.abs(slope).sum(0) @ block.weight
+
+    loss, gradient, size = labels.sum(at_start)
+    if xp.abs(gradient).max() <= _BALANCED * size:  # The start is exact unless there are offsets.
+        return loss
     with jax.enable_x64(True):
-        return float(minimise(labels, Task(family, xp.zeros((outputs, 1)), 0.0)).loss)
+        return total * minimise(labels, Task(family, point, 0.0)).loss
 
 
 def log_likelihood(rows: AbstractRows, family: AbstractFamily, loss: Any, dispersion: Any) -> Any:
@@ -108,8 +121,8 @@ def _constant(family: Any, y: Array, dispersion: Array) -> Any:
     if not is_dispersed(family):
         return family.saturated(y)
     power, some = getattr(family, "power", 0), y + (y == 0)
-    if power == 1:  # Multiples of the dispersion, of which there is a Poisson count.
-        return losses.poisson.saturated(y / dispersion)
+    if power == 1:  # A quasi-likelihood: Poisson's, over the dispersion.
+        return losses.poisson.saturated(y) / dispersion
     if power == 2:
         return xp.log(some * dispersion) + losses.poisson.saturated(1 / dispersion)
     if 1 < power < 2:
