@@ -58,6 +58,7 @@ nav:
       - correspondence.md
   - Tools:
       - inference.md
+      - posterior.md
       - analysis.md
       - plots.md
       - saving.md

@@ -185,6 +185,21 @@ def test_hard_columns_keep_their_digits_under_jit():
     assert np.isnan(traced(LOGISTIC, np.where(X > 3, np.nan, X))).all()
 
 
+def test_a_batch_of_posteriors_is_made_and_used_inside_one_program():
+    model = lj.solve(SOFTMAX, X, Y, l2=0.1).model
+
+    def traced(l2):
+        found = lj.posterior(model, X, Y, l2=l2)
+        return found, found.predict_proba(X), found.sample(jax.random.key(0), 2).weight
+
+    stack, probabilities, drawn = jax.jit(jax.vmap(traced))(np.float32([0.1, -1]))
+    expected = lj.posterior(model, X, Y, l2=0.1)
+    assert_allclose(stack.log_evidence, [expected.log_evidence, np.nan], rtol=1e-6)
+    assert_allclose(probabilities[0], expected.predict_proba(X), atol=1e-6)
+    assert_allclose(drawn[0], expected.sample(jax.random.key(0), 2).weight, atol=1e-5)
+    assert repr(stack).startswith("2 posteriors")
+
+
 def test_the_evidence_is_differentiable_in_the_model_and_the_penalty(x64):
     l2 = np.array([0.01, 0.1, 0.03, 1])
     fitted = lj.solve(SOFTMAX, X, Y, l2=l2).model

@@ -271,7 +271,7 @@ def test_quasi_separation_is_refused(weight):
 @pytest.mark.parametrize("model", [LOGISTIC, lj.LogisticRegression(4, 3), POISSON])
 def test_a_fit_with_one_separating_column_is_refused(model):
     features = np.column_stack([X[:, :3], (y == 0) & (X[:, 0] > 1)])
-    with pytest.raises(ValueError, match="separable"):
+    with pytest.raises(ValueError, match=r"separable.*concerned: 3"):
         summarise(model, features, BINARY if model is LOGISTIC else y)
 
 
@@ -386,6 +386,8 @@ def test_a_sentinel_that_is_predicted_rightly_changes_no_error(sentinel):
     spoilt = np.vstack([X, [0, sentinel, 0, 0]])
     table = summarise(LOGISTIC, spoilt, np.r_[BINARY, True])
     assert_allclose(table.stderr, sm.Logit(BINARY, DESIGN).fit(disp=0).bse, rtol=1e-5)
+    with pytest.raises(ValueError, match="unpenalised optimum"):
+        lj.summary(lj.solve(LOGISTIC, X, BINARY, l2=0.01).model, spoilt, np.r_[BINARY, True])
 
 
 def test_no_bias_and_offsets_agree_with_statsmodels():
@@ -449,6 +451,10 @@ def test_an_estimator_shows_its_labels():
     assert list(table.to_frame().index) == ["bias", *"abcd"]
     with pytest.raises(ValueError, match="unpenalised"):
         lj.summary(estimator.set_params(l2=0.1).fit(frame, labels), frame, labels)
+
+    grades = pd.Categorical.from_codes(y, ["low", "fair", "high"], ordered=True)
+    table = lj.summary(linjax.sklearn.OrdinalRegression().fit(frame, grades), frame, grades)
+    assert table.names == ("low|fair", "fair|high", *"abcd")
 
     estimator = linjax.sklearn.GLM(family="poisson").fit(X, y, offset=X[:, 0] ** 2 / 9)
     peer = sm.Poisson(y, DESIGN, offset=X[:, 0] ** 2 / 9).fit(disp=0)

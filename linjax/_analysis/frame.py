@@ -19,7 +19,6 @@ class Frame(NamedTuple):
     """The terms `(matrix @ (x - center), one)` of a row `x`.
 
     Attributes:
-        scale: Each feature's spread, roughly.
         one: 1; or 0 for a model without a bias, whose `center` is 0 too.
         null: Its columns span the directions in which no row has a term.
         rank: The number of other directions.
@@ -28,7 +27,6 @@ class Frame(NamedTuple):
 
     center: Float[Array, " features"]
     matrix: Float[Array, "features features"]
-    scale: Float[Array, " features"]
     one: Float[Array, ""]
     null: Float[Array, "terms terms"]
     rank: Float[Array, ""]
@@ -67,7 +65,6 @@ def frame_of(sums: Sums, whitening: Whitening, use_bias: bool = True) -> Solutio
     frame = Frame(
         one * sums.centred()[0],
         factor @ whitening.keep / scale,
-        scale,
         one,
         xp.pad(factor @ whitening.null, (0, 1)) + corner,
         xp.round(len(scale) + one - xp.trace(whitening.null)),

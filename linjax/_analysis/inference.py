@@ -11,7 +11,6 @@ import scipy.special
 from jaxtyping import Bool
 
 from .._backend import epsilon, is_eager, on_host
-from .._convex.family import AbstractFamily
 from .._core.running import report, run
 from .._data.names import aligned
 from .._data.rows import AbstractRows
@@ -179,11 +178,15 @@ def _estimate(
     dispersed = likelihood.is_dispersed(family)
     dispersion = found.fit.pearson / total * size / _spare_rows(size, rank) if dispersed else 1.0
 
-    def shown(points: np.ndarray) -> np.ndarray:
+    def shown(points: Any) -> Any:
         against_first = points[..., 1:, :] - points[..., :1, :]
         return shown_terms(head, against_first if family.shift_invariant else points)
 
-    root, objective, count = found.inverse.root, objective._replace(point=found.point), None
+    root, objective, count = (
+        np.asarray(found.inverse.root),
+        objective._replace(point=found.point),
+        None,
+    )
     response = unflat(root, found.point.shape[1], family.extras)
     response = shown(parameters(found.frame, response, family.extras)).reshape(len(root), -1)
     if plain:
@@ -218,7 +221,7 @@ def _estimate(
     return coef if family.shift_invariant else coef[0], covariance, facts
 
 
-def _require_classes(labels: AbstractRows, family: AbstractFamily) -> None:
+def _require_classes(labels: AbstractRows, family: Any) -> None:
     """Raise if a class has no rows, and the coefficients are measured from it."""
     if isinstance(family, Softmax | CumulativeLogit):
         absent = np.flatnonzero(class_weights(labels, family.num_classes) == 0)

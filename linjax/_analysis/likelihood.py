@@ -42,7 +42,7 @@ def name_of(head: Any) -> tuple[str, float | None]:
     if isinstance(head, GLM) and head._family:
         return head._family.loss.name, next(iter(head._family.loss.parameters), None)
     if isinstance(head, LogisticRegression) or getattr(head, "row_loss", 0) is losses.cross_entropy:
-        return "logit" if head.num_classes == 2 else "softmax", None
+        return "logit" if len(head.weight) == 1 else "softmax", None
     raise TypeError(
         "summary needs a likelihood: a fitted LogisticRegression, OrdinalRegression or GLM of a "
         f"built-in family, not this {type(head).__name__}. From a Solution, pass its model. For "
@@ -91,7 +91,7 @@ def without_features(rows: AbstractRows) -> AbstractRows:
     return rows.then(lambda block: block._replace(x=xp.zeros((block.x.shape[0], 0))), width=0)
 
 
-def null_loss(labels: AbstractRows, family: AbstractFamily, total: float) -> float:
+def null_loss(labels: AbstractRows, family: AbstractFamily, total: float) -> Any:
     """The least sum of losses with a bias alone, for rows of this `total` weight."""
     means = labels.sum(lambda block: family.targets(block) @ block.weight) / total
     point = family.start(means, means, None).bias[:, None]

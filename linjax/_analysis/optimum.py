@@ -17,6 +17,7 @@ from .._core.running import report
 from .._core.solution import Status, code, is_failure
 from .._data.rows import AbstractRows, Block
 from .._fitting.solve import fit
+from .._models.linear import as_point
 from . import likelihood
 from .frame import Frame
 from .information import Inverse, Totals, centred, flat, information, parameters, unflat
@@ -87,20 +88,25 @@ def _step(
     end = objective._replace(point=point + change)
     fitted, moved = rows.reduce(_at_end, _merge, end, frame, change)
 
-    # The parameters' own rounding moves the scores by this much.
-    sizes = np.abs(frame.center) + frame.scale
-    rounding = 4 * epsilon() * np.abs(point) @ np.append(sizes, 1)
-    allowed = abs(totals.loss) * np.clip(_LEAST_GAIN / totals.weight, *_SHARES)
-    near = half @ half / 2 <= allowed + totals.curvatures @ rounding**2 / 2
+    excess = half @ half / 2 - abs(totals.loss) * np.clip(_LEAST_GAIN / totals.weight, *_SHARES)
+    near = excess <= 0 or excess <= rows.sum(_cost_of_rounding, objective, frame)
     steady = family.quadratic or (moved < _FAR and inverse.inflation < _SINGULAR)
-    return Optimum(end.point, frame, totals, inverse, Fit(*fitted), near, steady), moved
+    return Optimum(end.point, frame, totals, inverse, Fit(*fitted), bool(near), bool(steady)), moved
+
+
+def _cost_of_rounding(block: Block, objective: Objective, frame: Frame) -> float:
+    """The most loss that a few roundings of each parameter could add."""
+    family, scores = objective.family, centred(objective, frame, block)[1]
+    errors = 4 * epsilon() * predictor(abs(objective.point), abs(block.x), family.extras)
+    curvatures = family.diagonal(family.derivatives(scores, block).curvature)
+    return (np.abs(curvatures) * errors**2).sum(0) @ block.weight / 2
 
 
 def _at_end(block: Block, end: Objective, frame: Frame, change: Point) -> tuple[Any, Any]:
     family, (x, scores), weight = end.family, centred(end, frame, block), block.weight
     pearson = likelihood.pearson(family, scores, block) if likelihood.is_dispersed(family) else 0
     each = family(scores, block), likelihood.least_losses(family, block), pearson
-    change = np.column_stack([change[:, :-1], change[:, -1] + change[:, :-1] @ frame.center])
+    change = as_point(change[:, :-1], change[:, -1] + change[:, :-1] @ frame.center)
     moved = np.abs(predictor(change, x, family.extras)).max()
     return np.array([*((part * weight).sum() for part in each), (weight > 0).sum()]), moved
 

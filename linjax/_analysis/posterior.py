@@ -118,7 +118,7 @@ class Posterior(Displayed, eqx.Module):
         return self._drawn(jax.random.normal(key, shape, float_dtype()))
 
     def variance(self, X: ArrayLike) -> Float[Array, "*batch outputs"]:
-        """The variance of each output's score. The scores of a softmax are taken less their mean."""
+        """The variance of each output's score; in a softmax, less the mean of the scores."""
         return self._per_row(_variance, X, None)
 
     def predict_proba(
@@ -277,8 +277,9 @@ def _posterior(
     if dispersion is None:
         dispersion = "auto" if is_dispersed(family) and not isinstance(family, Gaussian) else 1.0
     if isinstance(dispersion, str):
-        if not isinstance(family, AbstractGLMFamily):
+        if not (isinstance(family, AbstractGLMFamily) and isinstance(form, _Whole)):
             raise ValueError("Only a GLM of a built-in family has a dispersion to estimate.")
+        # The penalty gives back this many of the parameters' degrees of freedom.
         shrunk = total * (form.covariance * frame.penalty(l2)).sum()
         dispersion = rows.sum(_pearson, objective, frame) / (total - size + shrunk)
 
@@ -294,8 +295,8 @@ def _posterior(
     spread = xp.append(xp.where(l2 > 0, positive_or_one(precision) ** -0.5, 0), 0)
     shift = xp.outer(root(stop_gradient(shared)), spread)
     status = first_of((~in_range(keywords), Status.bad_keyword), otherwise=start.status)
-    parts = conclude((log_evidence, xp.asarray(dispersion), form), log_evidence, status).model
-    return Posterior(model, parts[0], parts[1], frame, parts[2], shift), start
+    log_evidence, form = conclude((log_evidence, form), log_evidence, status).model
+    return Posterior(model, log_evidence, xp.asarray(dispersion), frame, form, shift), start
 
 
 def _pearson(block: Block, objective: Objective, frame: Frame) -> Float[Array, ""]:

@@ -44,7 +44,7 @@ def _gradients(block: Block, objective: Objective, frame: Frame) -> Float[Any, "
 
 
 def row_products(rows: HostRows, objective: Objective, frame: Frame, counts: bool) -> Matrix:
-    """The sum of `w^2 g g'`, for a row's gradient `g` and weight `w`; or for `counts`, of `w g g'`."""
+    """The sum of `w^2 g g'`, or for `counts` of `w g g'`, where `g` is a row's gradient."""
     return in_blocks_for(rows, parameter_count(objective)).sum(
         lambda block: gram(
             _gradients(block, objective, frame), block.weight ** (1 if counts else 2)

@@ -187,8 +187,8 @@ def likelihood_ratio(smaller: Summary, larger: Summary) -> LikelihoodRatio:
         raise ValueError("The models must be of one family, with the same classes.")
     if not math.isclose(smaller.total_weight, larger.total_weight, rel_tol=_ROUNDING):
         raise ValueError(
-            f"The models must be fitted to the same rows, but have {smaller.total_weight:,.10g} and "
-            f"{larger.total_weight:,.10g}. Drop the rows with missing values from both."
+            f"The models must be fitted to the same rows, but have {smaller.total_weight:,.10g} "
+            f"and {larger.total_weight:,.10g}. Drop the rows with missing values from both."
         )
     freedom, fall = larger.parameters - smaller.parameters, smaller.deviance - larger.deviance
     if freedom < 1 or fall < -_ROUNDING * larger.null_deviance:
