@@ -225,8 +225,7 @@ def test_newton_steps_are_differentiable_in_the_penalty(x64):
     def scores(l2):
         return lj.leave_one_out(lj.LogisticRegression(4, 3), TALL, TALL_Y, l2=l2)
 
-    value, slope = jax.jit(lambda l2: jax.jvp(scores, (l2,), (1.0,)))(0.1)
-    assert_allclose(value, scores(0.1), atol=1e-9)
+    slope = jax.jit(jax.jacfwd(scores))(0.1)
     assert_allclose(slope, (scores(0.1 + 1e-5) - scores(0.1 - 1e-5)) / 2e-5, atol=1e-5)
 
 

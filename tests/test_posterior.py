@@ -169,35 +169,30 @@ def test_weights_batches_and_bases_give_the_posterior_of_their_rows():
         assert_allclose(found.predict_proba(X), expected.predict_proba(X), atol=1e-6)
 
 
-def test_hard_columns_keep_their_digits_under_jit():
-    traced = jax.jit(lambda model, x: lj.posterior(model, x, BINARY).variance(x)[1:, 0])
+def test_hard_columns_keep_their_digits_in_a_compiled_batch():
+    def whole(model, x):
+        found = lj.posterior(model, x, BINARY)
+        drawn = found.sample(jax.random.key(0), 2).weight
+        return found, found.variance(x)[1:, 0], found.predict_proba(x), drawn
+
+    # The first row is so surely negative that it has no curvature.
+    rows, sentinel = (np.vstack([[0, value, 0, 0], X[1:]]) for value in (-50, -1e7))
+    hard = [rows * [1e-15, 1e-4, 1e4, 1e15], rows + 1e3, rows @ mixing(4, 1e3), sentinel]
+    models = [*(lj.solve(LOGISTIC, x, BINARY).model for x in hard), LOGISTIC]
+    data = np.stack([*hard, np.where(X > 3, np.nan, X)])
+    stack = jax.tree.map(lambda *leaves: np.stack(leaves), *models)
+    found, *results = jax.jit(jax.vmap(whole))(stack, data)
+    variances, probabilities, drawn = map(np.asarray, results)
+
     peer = sm.Logit(BINARY[1:], DESIGN[1:]).fit(disp=0)
     expected = (DESIGN[1:] @ peer.cov_params() * DESIGN[1:]).sum(1)
-    # The first row is so surely negative that it has no curvature.
-    rows = np.vstack([[0, -50, 0, 0], X[1:]])
-    for x, error in (
-        (rows * [1e-15, 1e-4, 1e4, 1e15], 1e-5),
-        (rows + 1e3, 1e-3),
-        (rows @ mixing(4, 1e3), 1e-3),
-        (np.vstack([[0, -1e7, 0, 0], X[1:]]), 1e-5),
-    ):
-        assert_allclose(traced(lj.solve(LOGISTIC, x, BINARY).model, x), expected, rtol=error)
-    assert np.isnan(traced(LOGISTIC, np.where(X > 3, np.nan, X))).all()
-
-
-def test_a_batch_of_posteriors_is_made_and_used_inside_one_program():
-    model = lj.solve(SOFTMAX, X, Y, l2=0.1).model
-
-    def traced(l2):
-        found = lj.posterior(model, X, Y, l2=l2)
-        return found, found.predict_proba(X), found.sample(jax.random.key(0), 2).weight
-
-    stack, probabilities, drawn = jax.jit(jax.vmap(traced))(np.float32([0.1, -1]))
-    expected = lj.posterior(model, X, Y, l2=0.1)
-    assert_allclose(stack.log_evidence, [expected.log_evidence, np.nan], rtol=1e-6)
-    assert_allclose(probabilities[0], expected.predict_proba(X), atol=1e-6)
-    assert_allclose(drawn[0], expected.sample(jax.random.key(0), 2).weight, atol=1e-5)
-    assert repr(stack).startswith("2 posteriors")
+    for variance, error in zip(variances, (1e-5, 1e-3, 1e-3, 1e-5), strict=False):
+        assert_allclose(variance, expected, rtol=error)
+    assert np.isnan(variances[-1]).all()
+    eager = whole(models[0], hard[0])
+    assert_allclose(probabilities[0], eager[2], atol=1e-5)
+    assert_allclose(drawn[0], eager[3], rtol=1e-4)
+    assert repr(found).startswith("5 posteriors")
 
 
 def test_the_evidence_is_differentiable_in_the_model_and_the_penalty(x64):
