@@ -26,7 +26,7 @@ def accuracies(rows: AbstractRows, models: Any) -> Float[Array, " models"]:
     labels = item(models, 0)._schema.labels
     width = length(models) * getattr(labels, "count", 1)
 
-    def of_block(block: Block, predictors: Any) -> tuple[Array, Array]:
+    def of_block(block: Block, predictors: Any) -> tuple[Any, Array]:
         parts = (_right(run, predictors, labels) @ run.weight for run in runs(block, width))
         return sum(parts), block.weight.sum()
 

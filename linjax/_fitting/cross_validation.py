@@ -71,7 +71,7 @@ class CrossValidation(Displayed, eqx.Module, Generic[Model]):
             return [label, *(f"{columns[name][point]:.4g}" for name in names)]
 
         names = [*self.grid, *means]
-        return Table(caption, [["point", *names], *abridged(shape[0], line, [best])])
+        return Table(caption, [["point", *names], *abridged(len(self.loss), line, [best])])
 
 
 def cross_validate(
@@ -192,7 +192,7 @@ def _by_point(scored: Scored, columns: tuple[Array, ...]) -> tuple[Scored, Int[A
         total = xp.where(finite.any(0), xp.where(finite, merit, -xp.inf), 0).sum(1)
         top = xp.where(best, total, -xp.inf).max()
         best &= total >= top - _TIED_ROUNDINGS * epsilon() * xp.abs(top)
-    order = strongest_first(dict(enumerate(columns)))
+    order = strongest_first({str(i): column for i, column in enumerate(columns)})
     return tables, order[best[order].argmax()]
 
 

@@ -52,6 +52,11 @@ class Search(NamedTuple):
     fixed: dict[str, Any]
     grid: Grid
 
+    @property
+    def goes_by_loss(self) -> bool:
+        """Whether the points share one loss, and it measures predictions, as a density doesn't."""
+        return self.grid.keys() <= PENALTIES and not has_part(self.model, AbstractPriorClassifier)
+
 
 def score_folds(rows: AbstractRows, search: Search, folds: Folds) -> Scored:
     """The `(folds, points)` scores."""
@@ -127,11 +132,7 @@ def _fold(
 
     loss = each(held, loss_of, (fits.model, search.grid))
     accuracy = xp.where(is_failure(fits.status), xp.nan, accuracies(held, fits.model))
-    # A density or Fisher's ratio says little of predictions, and unlike losses can't be compared.
-    by_loss = search.grid.keys() <= PENALTIES and not has_part(
-        search.model, AbstractPriorClassifier
-    )
-    score = empty - loss if by_loss else accuracy
+    score = empty - loss if search.goes_by_loss else accuracy
     return Scored(loss + empty, accuracy, score, fits.status), fits.model, seen
 
 
