@@ -139,6 +139,6 @@ def test_names_survive_saving_and_pickling(model, tmp_path):
 
 @pytest.mark.parametrize("make", [pd.DataFrame, pl.DataFrame, pa.table])
 def test_a_column_of_dates_is_refused_by_name(make):
-    frame = make({"a": X[:, 0], "when": np.datetime64("2020-01-01", "ms") + np.arange(len(X))})
+    frame = make({"a": X[:, 0], "when": np.arange(len(X)).astype("datetime64[ms]")})
     with pytest.raises(TypeError, match="column 'when'"):
         lj.solve(lj.FisherDiscriminant(2, 3), frame, y)

@@ -186,7 +186,7 @@ def test_a_frame_gives_its_column_names():
 
 @pytest.mark.parametrize("make", [pd.DataFrame, pl.DataFrame])
 def test_dates_are_refused_by_the_name_of_their_column(make):
-    frame = make({"a": X[:, 0], "when": np.datetime64("2020-01-01", "ms") + np.arange(N)})
+    frame = make({"a": X[:, 0], "when": np.arange(N).astype("datetime64[ms]")})
     with pytest.raises(TypeError, match=r"column 'when'.*dates"):
         ours.FisherDiscriminant().fit(frame, y)
 

@@ -40,7 +40,7 @@ _CALLER: ContextVar[tuple[type[Warning], Any]] = ContextVar(
 
 @contextlib.contextmanager
 def reporting(category: type[ConvergenceWarning], names: Any) -> Iterator[None]:
-    """For an estimator: let this thread's fits warn with `category`, and call columns by `names`."""
+    """For an estimator: this thread's fits warn with `category`, and call columns by `names`."""
     token = _CALLER.set((category, names))
     try:
         yield

@@ -206,7 +206,7 @@ def correspondence_map(
 
 
 def _map_of(module: Any) -> tuple[np.ndarray, np.ndarray, Sequence[int], list[str]]:
-    """The points' coordinates and masses, the size of each group of them, and a note on each axis."""
+    """The points' coordinates and masses, the size of each group, and a note on each axis."""
     if isinstance(module, QuantificationII) and not module.interactions:
         notes = [f"eigenvalue {value:.3g}" for value in np.asarray(module.eigenvalues)]
         scores, shares = np.asarray(module.category_scores), np.asarray(module.category_shares)

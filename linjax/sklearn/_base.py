@@ -195,7 +195,7 @@ class LinearMixin:
 
     @property
     def penalty(self: Any) -> str | None:
-        """`"l1"` if there is such a penalty, so that `SelectFromModel` keeps each nonzero weight."""
+        """`"l1"` if there is one, so that `SelectFromModel` keeps each nonzero weight."""
         return "l1" if np.any(self._keywords().get("l1")) else None
 
 
