@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import jax.core
 import jax.extend.core
 import jax.numpy as jnp
 import jax.scipy.special

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from typing import Any, NamedTuple, TypeGuard, TypeVar
+from typing import Any, NamedTuple, TypeGuard, TypeVar, cast
 
 import equinox as eqx
 import jax
@@ -128,7 +128,8 @@ def train(
             "Each of the batches is one step, as it comes: leave out batch_size and key, and size "
             "and shuffle the batches in the loader."
         )
-    model = _with_full_covariance(model) if trainable is None else model
+    if trainable is None:
+        model = cast(Model, _with_full_covariance(model))
     usual = _flags(model, model._trainable() if isinstance(model, AbstractModel) else True)
     trained = usual if trainable is None else _flags(model, trainable)
     plan = _Plan(
