@@ -75,7 +75,7 @@ def by_skglm(X, y, penalties):
     def by_columns(X, y):
         return X.tocsc() if sparse.issparse(X) else np.asfortranarray(X), y
 
-    fit(*by_columns(X[:50].astype(float), np.arange(50) % 2), 1.0)
+    fit(*by_columns(X[:50].astype(float), np.arange(50) % 2), 1e-4)
     return Contender("skglm", fit, TOLERANCES, prepare=by_columns, dtypes=["float64"])
 
 

@@ -99,7 +99,6 @@ def searches(data):
 
 TALL, TEN, TWO = "500,000 x 50 x 2", "100,000 x 100 x 10", "100,000 x 100 x 2"
 MEDIUM, PEOPLE, GLOSSES = "20,000 x 50 x 5", "WordNet, 2 classes", "WordNet, 45 classes"
-PROBE = "50,000 x 768 x 1,000, clusters"
 
 ESTIMATORS = [
     ("Logistic", "iris", through_estimator(models.logistic)),
@@ -130,15 +129,17 @@ LARGE = [
     ("Softmax", "Fashion-MNIST", against(models.logistic, "newton-cg", 4e-6, 1e-6)),
     ("Fisher", "Fashion-MNIST", models.fisher),
     ("Least squares", "Fashion-MNIST", models.least_squares),
-    ("Softmax", PROBE, against(models.logistic, "lbfgs", 1e-5, 1e-6)),
     ("Logistic from batches", "2,500,000 x 100 x 2", streamed),
+]
+PROBE = [
+    ("Softmax", "50,000 x 768 x 1,000, clusters", against(models.logistic, "lbfgs", 7e-7, 3e-7))
 ]
 TEXT = [
     ("Logistic, `C = 10`", PEOPLE, partial(models.logistic, C=10)),
     ("Lasso, `C = 1`", PEOPLE, partial(functions.lasso, C=1)),
     ("Least squares", PEOPLE, models.least_squares),
     ("Squared hinge", PEOPLE, models.squared_hinge),
-    ("Softmax, `C = 1`", GLOSSES, against(models.logistic, "newton-cg", 1e-6, 1e-7)),
+    ("Softmax, `C = 1`", GLOSSES, against(models.logistic, "newton-cg", 5e-6, 1e-6)),
     ("Multinomial naive Bayes", GLOSSES, models.multinomial_bayes),
     ("Bernoulli naive Bayes", GLOSSES, models.bernoulli_bayes),
 ]
@@ -168,6 +169,7 @@ PARTS = {
     "estimators": partial(table, ESTIMATORS, predicts=True, runs=5),
     "dense": partial(table, DENSE),
     "large": partial(table, LARGE),
+    "probe": partial(table, PROBE),
     "text": partial(table, TEXT),
     "searches": partial(table, SEARCHES),
     "jit": partial(table, COMPILED, warm=True, runs=1),
