@@ -14,7 +14,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from .. import losses
-from .._backend import custom_jvp, float_dtype, loop, select, tracing, xp
+from .._backend import custom_jvp, float_dtype, loop, select, tracing, when, xp
 from .._core.model import AbstractLinearClassifier, Options, replace
 from .._core.solution import Solution, Status, conclude, first_of, is_failure
 from .._data.rows import AbstractRows, Block
@@ -95,7 +95,7 @@ class Perceptron(AbstractLinearClassifier):
                 "sharded over devices. Use train, with optax.sgd and a batch_size."
             )
         rows, start = _without_derivative((rows, _Linear(self.weight, self.bias)))
-        found = tally(rows, self._schema)
+        found = tally(rows.then(_without_features, width=1), self._schema)
         usual = xp.clip(xp.ceil(_VISITS / found.weight), _FEWEST_EPOCHS, _MOST_EPOCHS)
         limit = usual if options.max_steps is None else options.max_steps
         limit = xp.where(is_failure(found.status()), 0, limit)
@@ -114,6 +114,7 @@ class Perceptron(AbstractLinearClassifier):
         weight, bias = select(learner.erred & self.average, learner.mean, learner.now)
         model = replace(self, weight=weight, bias=bias)
         loss = model._loss(rows)
+        found = when(~xp.isfinite(loss), lambda: tally(rows, self._schema), found)
         status = first_of(
             (is_failure(found.status()), found.status()),
             (~(xp.isfinite(loss) & xp.isfinite(weight).all()), Status.diverged),
@@ -124,6 +125,11 @@ class Perceptron(AbstractLinearClassifier):
 
 def _criterion(scores: Scores, block: Block) -> Float[Array, " rows"]:
     return losses.perceptron_criterion.derivatives(scores, block.y).loss
+
+
+def _without_features(block: Block) -> Block:
+    """The features need no pass of their own to be checked: a bad one spoils the loss."""
+    return block._replace(x=xp.zeros((len(block.weight), 1), block.weight.dtype))
 
 
 def _is_mistake(scores: Scores, block: Block) -> Float[Array, " rows"]:
