@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._backend import scan, xp
-from .._data.design import dense, gram, take
+from .._data.design import combine, dense, gram, take
 from .._data.rows import AbstractRows, Block
 from .._numerics.guarded import positive_or_one
 from .family import AbstractFamily
@@ -28,6 +28,8 @@ _FEWEST_DRAWS, _MOST_DRAWS = 5, 200
 _CHEAP = 2
 # The rows of each block that show the columns' typical sizes.
 _TYPICAL_ROWS = 64
+# Copying and scaling an entry of a drawn row is worth this many multiplications.
+_COPYING = 24
 # Square products are this many times quicker than the thin ones of a pass.
 _SQUARE_PRODUCTS = 3
 # The random projections that estimate a row's leverage.
@@ -70,7 +72,10 @@ class Layout:
             kind, count, side = "coupled", 1, outputs * terms
         else:
             kind, count, side = "blocks", outputs, terms
-        one_pass, each_row = pass_cost(size, terms, outputs), count * (terms**2 + side**2 / 2)
+        one_pass, each_row = (
+            pass_cost(size, terms, outputs),
+            count * (terms * (terms + _COPYING) + side**2 / 2),
+        )
         affordable = _CHEAP * one_pass / each_row
         drawn = min(max(affordable, _FEWEST_DRAWS * side), _MOST_DRAWS * side)
         drawn = size if size <= max(affordable, drawn) else drawn
@@ -179,10 +184,11 @@ def _sums(sample: _Sample, matrix: Array, scale: Array) -> Measured:
         z *= root
         scaled = x * root  # First, so that a row with no curvature can't overflow.
         scaled *= inverse_scale
+        scaled *= scaled
         hessian = (
             gram(z) if sample.coupling is None else _coupled(z, sample.shares, sample.coupling)
         )
-        return None, (hessian, xp.einsum("nj,nj->j", scaled, scaled))
+        return None, (hessian, combine(xp.ones((1, len(x))), scaled)[0])
 
     if sample.mass.shape[1] == 1:
         hessian, squares = (part[None] for part in of_sample(None, 0)[1])

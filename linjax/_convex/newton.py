@@ -261,8 +261,7 @@ def _propose(
 
 def score_sizes(point: Point, size: Float[Array, " features"]) -> Float[Array, " outputs"]:
     """The size of the terms that add up to each score, for features of this `size`."""
-    terms = point * xp.append(size, 1)
-    return xp.sqrt(xp.einsum("kj,kj->k", terms, terms))
+    return xp.sqrt(xp.square(point * xp.append(size, 1)).sum(1))
 
 
 def _refreshed(
