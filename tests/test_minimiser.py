@@ -57,6 +57,18 @@ def test_a_start_beyond_an_outlier_is_not_taken_for_the_optimum(solve):
     np.testing.assert_allclose(model.weight, expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("value", [1e7, 1e20])
+def test_a_whitening_that_an_outlier_spoilt_is_not_trusted(value):
+    X, y = blobs(15_000, 40, 2, shift=1.0)
+    X, start = np.float32(X), lj.LogisticRegression(40, 2)
+    expected = lj.solve(start, X[:-1], y[:-1], l2=1e-4).model
+    X[-1, 1] = value
+    start = eqx.tree_at(lambda model: model.weight, expected, expected.weight.at[0, 1].set(0.9))
+    for model in (start, lj.LogisticRegression(40, 2)):
+        fitted = lj.solve(model, X, y, l2=1e-4).model
+        np.testing.assert_allclose(fitted.weight, expected.weight, atol=2e-5)
+
+
 @routes.every_route
 def test_an_outlier_on_the_wrong_side_holds_its_weight_at_zero(solve):
     X, y, _ = noise()

@@ -77,4 +77,5 @@ def conjugate_gradients(
         lambda s: s.positive & (s.count < limit) & unsolved(s.residual, s.size), iterate, start
     )
     # One more step needs no product, if it is no longer than those that the products allowed.
-    return end.solution + end.shortest * end.preconditioned, end.count, end.count < limit
+    solution = end.solution + end.shortest * end.preconditioned
+    return solution, end.count, xp.logical_not(unsolved(end.residual, end.size))

@@ -39,7 +39,7 @@ _SETTLING = 30
 _NEAR = 1e-3
 # A loss that may be flat is damped from a step this much too long, and within these bounds.
 _TOO_LONG, _LEAST_DAMPING, _MOST_DAMPING = 30, 1e-3, 100
-# A residual that the preconditioner makes this much smaller than asked lies in its null space.
+# A residual that a fresh preconditioner makes this much smaller than asked lies in its null space.
 _OVERLOOKED = 1e-10
 # The products that a system takes with a good preconditioner, and the most that it may take.
 _FEW_PRODUCTS, _MOST_PRODUCTS = 2, 500
@@ -211,47 +211,35 @@ def _propose(
     Work that isn't `wanted` is skipped.
     """
     state, fresh = _refreshed(expanded, problem, state, wanted)
-    hessian, loss = state.preconditioner, xp.abs(state.loss)
-    rounding = expanded.epsilon * score_sizes(state.point, hessian.size) * problem.present
-    noise = hessian.curvature @ rounding**2 + expanded.epsilon**2 * hessian.amplification * loss
+    rounding, noise = _rounding(problem, state, expanded.epsilon)
     state = state._replace(noise=xp.where(fresh, noise, 0))
+    hessian, loss = state.preconditioner, xp.abs(state.loss)
     if isinstance(hessian, lasso.Hessian):
         step, hessian, solved = lasso.newton_step(expanded, problem, limits, state, wanted)
-        state, products = state._replace(preconditioner=hessian), 0
+        products = 0
     else:
         step, products, solved = _newton_step(expanded, problem, limits, state, fresh, wanted)
-    decrement = _decrement(problem, state, step)
-    held = (problem.l2[:-1] > 0).all()
-    settled = hessian.settled if isinstance(hessian, Factored) else xp.ones((), bool)
-    small = (
-        (fresh | held) & settled & solved & (decrement <= limits.negligible * loss + state.noise)
-    )
+    previous, decrement = state.decrement, _decrement(problem, state, step)
+    state = state._replace(step=step, decrement=decrement, preconditioner=hessian)
 
-    far = escaping = xp.zeros((), bool)
-    separating = state.separating
-    if not problem.family.quadratic:
-        # An escape must be seen before it sinks into the gradient's rounding error.
-        suspect = ~problem.penalised[:-1].all() & (decrement <= _INDISTINCT * limits.baseline)
-        suspect &= decrement > state.decrement / _SETTLING
-        error = xp.where(fresh, rounding.max(), 0)
-        moves = functools.partial(separation.moves, problem, expanded, step, error)
-        far, escaping = when(wanted & (small | suspect), moves, (far, escaping))
-        nothing = limits.negligible * xp.minimum(limits.baseline, 1) / 10
-        flat = decrement <= nothing, loss <= nothing
-        terms = functools.partial(separation.separating_terms, problem, expanded, step, *flat)
-        separating = when(escaping & ~separating.any(), terms, separating)
+    # Without a ridge, only a preconditioner of this very point can show that it is the last.
+    ridge = (problem.l2[:-1] > 0).all()
+    sound = solved & (hessian.settled if isinstance(hessian, Factored) else True)
+    small = (fresh | ridge) & sound & (decrement <= limits.negligible * loss + state.noise)
+    # An escape must be seen before it sinks into the gradient's rounding error.
+    suspect = ~problem.penalised[:-1].all() & (decrement <= _INDISTINCT * limits.baseline)
+    suspect &= decrement > previous / _SETTLING
+    rounding, needed = xp.where(fresh, rounding, 0), wanted & (small | suspect)
+    far, escaping, separating = _examine(expanded, problem, limits, state, rounding, needed)
+
     # A far move is rounding error if no row is escaping and the decrement has stopped falling.
-    optimal = small & (~far | ~escaping & (decrement > state.decrement / 4))
-    optimal &= state.damping == 0
+    optimal = small & (~far | ~escaping & (decrement > previous / 4)) & (state.damping == 0)
     exhausted = separating.any() & (decrement <= limits.negligible * limits.baseline + state.noise)
     going = (state.steps < limits.max_steps) & xp.isfinite(decrement)
-    # Without a ridge, only a preconditioner of the very point can show that it is the last.
-    stale = far | ~settled | ~held & (decrement <= _NEAR * loss)
+    stale = far | ~sound | ~ridge & (decrement <= _NEAR * loss)
     return state._replace(
-        step=step,
         length=xp.ones_like(state.length),
         spent=xp.where(stale, xp.inf, state.spent + xp.maximum(products - _FEW_PRODUCTS, 0)),
-        decrement=decrement,
         far=far,
         separating=separating,
         converged=going & (optimal | exhausted),
@@ -259,9 +247,35 @@ def _propose(
     )
 
 
-def score_sizes(point: Point, size: Float[Array, " features"]) -> Float[Array, " outputs"]:
-    """The size of the terms that add up to each score, for features of this `size`."""
-    return xp.sqrt(xp.square(point * xp.append(size, 1)).sum(1))
+def _rounding(problem: Problem, state: State, epsilon: float) -> tuple[Scalar, Scalar]:
+    """The rounding error of a score, and the decrement that it and the gradient's would give."""
+    hessian = state.preconditioner
+    terms = xp.square(state.point * xp.append(hessian.size, 1)).sum(1) * problem.present
+    noise = hessian.curvature @ terms + hessian.amplification * xp.abs(state.loss)
+    return epsilon * xp.sqrt(terms.max()), epsilon**2 * noise
+
+
+def _examine(
+    expanded: AbstractRows,
+    problem: Problem,
+    limits: Limits,
+    state: State,
+    rounding: Scalar,
+    needed: Flag,
+) -> tuple[Flag, Flag, Bool[Array, " terms"]]:
+    """Whether the step moves any row far, whether any is escaping, and the terms that separate."""
+    false = xp.zeros((), bool)
+    if problem.family.quadratic:
+        return false, false, state.separating
+    moves = functools.partial(separation.moves, problem, expanded, state.step, rounding)
+    far, escaping = when(needed, moves, (false, false))
+    nothing = limits.negligible * xp.minimum(limits.baseline, 1) / 10
+    flat, perfect = state.decrement <= nothing, xp.abs(state.loss) <= nothing
+
+    def terms() -> Bool[Array, " terms"]:
+        return separation.separating_terms(problem, expanded, state.step, flat, perfect)
+
+    return far, escaping, when(escaping & ~state.separating.any(), terms, state.separating)
 
 
 def _refreshed(
@@ -318,9 +332,14 @@ def _newton_step(
         if known((size > target) | ~doubtful):
             return size > target
         bound = inner(residual * ((least > 0) / positive_or_one(least)), residual)
-        return (size > target) | doubtful & (bound > negligible) & (size > _OVERLOOKED * target)
+        overlooked = (bound > negligible) & (~fresh | (size > _OVERLOOKED * target))
+        return (size > target) | doubtful & overlooked
 
     most = limits.patience or _MOST_PRODUCTS
     if hessian.sees_correlations:  # Rather than go on for long with a stale one, measure it again.
         most = xp.where(fresh, most, hessian.cost / 2 + 2 * _FEW_PRODUCTS)
-    return conjugate_gradients(times, precondition, right, unsolved, most * wanted, first)
+    step, products, solved = conjugate_gradients(
+        times, precondition, right, unsolved, most * wanted, first
+    )
+    # A direction without curvature ends the iteration early. A fresh preconditioner can do no more.
+    return step, products, solved | fresh & (products < most)
