@@ -322,11 +322,11 @@ class CumulativeLogit(AbstractFamily):
     def extras(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
         return self.num_classes - 2
 
-    def _to_logits(self, dtype: Any) -> Float[np.ndarray, "thresholds outputs"]:
+    def _to_logits(self, dtype: Any) -> Float[Array, "thresholds outputs"]:
         """Each threshold's logit is the first's, less the gaps below it."""
         matrix = -np.tri(self.num_classes - 1, dtype=dtype)
         matrix[:, 0] = 1
-        return matrix
+        return xp.asarray(matrix)
 
     def derivatives(self, scores: Scores, block: Block) -> Derivatives:
         matrix = self._to_logits(scores.dtype)

@@ -16,6 +16,7 @@ from .._backend import Boxed, compiled_by_rows, epsilon, float_dtype, is_host, k
 from .._convex.family import AbstractFamily, Derivatives, Scores, Start
 from .._core.keywords import ANY_NAME, OWN
 from .._data.rows import STATIC, AbstractRows, Block
+from .._data.sharded import ShardedRows
 from .._numerics.guarded import positive_or_one
 from .convex import KEYWORDS
 from .families import ABSENT, Gaussian, logistic
@@ -46,7 +47,7 @@ def require_function(name: str, function: Any) -> Any:
     return function
 
 
-def keywords_of(function: Callable[..., Any]) -> Mapping[str, Any]:
+def keywords_of(function: Any) -> Mapping[str, Any]:
     """The model's keywords, and those that `function` takes after its scores and labels."""
     try:
         parameters = list(inspect.signature(function).parameters.values())
@@ -102,6 +103,11 @@ class UserLoss(AbstractFamily):
             scores, y = family._probes()
             row_loss = functools.partial(_row_loss, function, num_classes)
             converted, enclosed = jax.closure_convert(row_loss, scores[:, 0], y[0], Boxed(own))
+            if enclosed and isinstance(rows, ShardedRows):
+                raise TypeError(
+                    "The loss closes over a traced value, which can't follow the rows to their "
+                    "devices. Make it an argument of the loss, and pass it to solve as a keyword."
+                )
             if enclosed:
                 family = dataclasses.replace(family, enclosed=enclosed, converted=converted)
         return dataclasses.replace(family, shift_invariant=family._ignores_shifts())
@@ -110,13 +116,13 @@ class UserLoss(AbstractFamily):
     def _outputs(self) -> int:
         return 1 if self.num_classes in (None, 2) else self.num_classes
 
-    def _labels(self, codes: np.ndarray) -> np.ndarray:
+    def _labels(self, codes: np.ndarray) -> Any:
         """Class codes in the form that the rows' labels have."""
         if self.soft:
             return np.eye(self.num_classes or 1, dtype=float_dtype())[codes]
         return codes.astype(float_dtype() if self.num_classes is None else np.int32)
 
-    def _probes(self) -> tuple[np.ndarray, np.ndarray]:
+    def _probes(self) -> tuple[Any, Any]:
         """Made-up scores and labels."""
         codes = np.arange(_PROBES) % (self.num_classes or 2)
         return _random(self._outputs).astype(float_dtype()), self._labels(codes)
@@ -130,7 +136,7 @@ class UserLoss(AbstractFamily):
         if not is_host():
             family = jax.tree.map(lambda a: np.full(a.shape, _TYPICAL).astype(a.dtype), self)
         with jax.extend.core.take_current_trace(), on_host():  # The answer is needed now.
-            slope = np.asarray(family._expand(scores, y, np.ones_like(scores[0]), scores)[1])
+            slope = np.asarray(family._expand(scores, y, xp.ones_like(scores[0]), scores)[1])
         return bool(np.abs(slope.sum(0)).sum() < 16 * epsilon() * np.abs(slope).sum())
 
     def _expand(self, scores: Scores, y: Array, weight: Array, change: Scores) -> list[Array]:
