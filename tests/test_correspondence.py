@@ -9,6 +9,7 @@ import optax
 import pandas as pd
 import prince
 import pytest
+import scipy.linalg
 import scipy.sparse
 from data import reference
 from hypothesis import given, settings
@@ -258,7 +259,7 @@ def test_derivatives_through_solve_are_right_at_tied_eigenvalues(transposed):
 
 def sparse_tables():
     rng = np.random.default_rng(0)
-    blocks = scipy.sparse.block_diag([rng.poisson(1, (20, 12)) for _ in range(4)]).toarray()
+    blocks = scipy.linalg.block_diag(*(rng.poisson(1, (20, 12)) for _ in range(4)))
     return {
         "small": (TABLE, 3),
         "wide": (TABLE.T, 2),
