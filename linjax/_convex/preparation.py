@@ -45,9 +45,10 @@ class Task(NamedTuple):
 
     def penalties(self) -> tuple[Array, Array | None]:
         """`l2` and `l1` for each term. The bias has none."""
-        width = self.start.shape[1] - 1
-        l2 = xp.append(for_each_feature("l2", self.l2, width), 0)
-        return l2, None if self.l1 is None else xp.append(for_each_feature("l1", self.l1, width), 0)
+        width, zero = self.start.shape[1] - 1, xp.zeros(1)
+        l2 = xp.append(for_each_feature("l2", self.l2, width), zero)
+        l1 = None if self.l1 is None else xp.append(for_each_feature("l1", self.l1, width), zero)
+        return l2, l1
 
 
 class Prepared(NamedTuple):
