@@ -68,8 +68,10 @@ def test_the_optimality_conditions_hold(kind, design, l2):
     assert violation(kind, solution.model, X, y, l1, l2) < 2e-5
 
 
-@pytest.mark.parametrize("design", ["tall", "wide"])
-@pytest.mark.parametrize("solve", [routes.jit, routes.batches])
+# `test_path` has the traced fit of tall rows.
+@pytest.mark.parametrize(
+    ("solve", "design"), [(routes.jit, "wide"), (routes.batches, "tall"), (routes.batches, "wide")]
+)
 def test_other_routes_give_the_same_weights(solve, design):
     model, X, y = draw("logistic", design)
     expected = lj.solve(model, X, y, l1=0.03).model.weight
@@ -123,11 +125,11 @@ def test_wide_poisson_regression(seed):
 def test_a_sentinel_shared_by_columns_does_not_hide_them():
     model, X, y = draw("logistic", "tall")
     X[::20, :3] = -9999999
+    with pytest.raises(ValueError, match="columns concerned: 0, 1"):
+        lj.solve(model, X, y, l1=0.01)
     with jax.enable_x64(True):
-        expected = lj.solve(lj.LogisticRegression(12, 2), np.float64(X), y, l1=0.01).model.weight
-    assert np.asarray(expected)[0, 0] > 0.3
-    found = lj.solve(model, X, y, l1=0.01).model.weight
-    np.testing.assert_allclose(found, expected, atol=1e-2)
+        solution = lj.solve(lj.LogisticRegression(12, 2), np.float64(X), y, l1=0.01)
+    assert np.asarray(solution.model.weight)[0, 0] > 0.3
 
 
 def test_the_derivative_in_l1_at_zero_is_one_sided(x64):
@@ -137,4 +139,4 @@ def test_the_derivative_in_l1_at_zero_is_one_sided(x64):
         return lj.solve(model, X[:300], y[:300], l1=l1).model.loss(X[300:], y[300:])
 
     expected = (held_out(1e-8) - held_out(0.0)) / 1e-8
-    np.testing.assert_allclose(jax.grad(held_out)(0.0), expected, rtol=1e-4)
+    np.testing.assert_allclose(jax.jit(jax.grad(held_out))(0.0), expected, rtol=1e-4)

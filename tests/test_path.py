@@ -93,7 +93,7 @@ def test_the_derivative_of_each_loss_in_its_penalty_is_half_the_squared_weights(
         fits = lj.path(lj.LogisticRegression(12, 2), X, y == 0, l2=values)
         return fits.loss.sum(), fits.model.weight
 
-    slopes, weight = jax.grad(total, has_aux=True)(np.float32([0.01, 1, 0.1]))
+    slopes, weight = jax.jit(jax.grad(total, has_aux=True))(np.float32([0.01, 1, 0.1]))
     np.testing.assert_allclose(slopes, np.square(weight).sum((1, 2)) / 2, rtol=1e-4)
 
 
