@@ -84,9 +84,9 @@ class Continuation:
 
     def _extrapolated(self, strength: Array, l1: Array | None) -> Point:
         """Go on along the last move, at the pace of the last two. Under `l1`, stop at zero."""
+        if len(self._history) < 3:
+            return self._history[-1][1]
         strengths, points = zip(*self._history, strict=True)
-        if len(points) < 3:
-            return points[-1]
         earlier, last, coming = xp.diff(xp.stack([*strengths, strength]), axis=0)
         size = xp.append(self._last.preconditioner.size, 1)
         before, move = points[1] - points[0], points[2] - points[1]

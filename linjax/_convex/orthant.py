@@ -56,7 +56,7 @@ class _Iterate(NamedTuple):
     gain: Array
     barred: Array
     active: Array
-    factor: Array | None
+    factor: Any
     count: Array
     more: Array
 

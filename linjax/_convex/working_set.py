@@ -71,7 +71,8 @@ def _in_rounds(
         if end is not None and not (waiting.any() if end.converged else paused):
             return end, kept
         used, left = xp.isinf(excess).sum(), limits._replace(max_steps=limits.max_steps - steps)
-        if not rough:  # From here the set only grows, so that no column can come and go for ever.
+        # From here the set only grows, so that no column can come and go for ever.
+        if kept is not None and not rough:
             excess[kept.terms] = xp.inf
         if kept is None or waiting.any():
             count = used + min((excess > 1).sum() - used, _GROWTH * used) + _SPARE * used
