@@ -293,3 +293,13 @@ def test_a_loss_that_overflows_is_not_blamed_on_a_learning_rate():
     with pytest.raises(ValueError, match="NaN or infinite") as error:
         lj.solve(lj.GLM(WIDTH, family="poisson"), X, y, offset=np.full(ROWS, 1e4))
     assert "learning rate" not in str(error.value)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_hard_margin_in_uneven_units_is_reached(seed):
+    rng = np.random.default_rng(seed)
+    X, y = rng.standard_normal((35, 70)) * 2.0 ** rng.integers(-12, 13, 70), np.arange(35) % 2
+    start = lj.LinearClassifier(70, 2, row_loss=lj.losses.squared_hinge)
+    solution = lj.solve(start, X, y, l2=1e-3)
+    assert solution.converged
+    assert ((2 * y - 1) * solution.model(X)[:, 1]).min() == pytest.approx(1, abs=1e-4)

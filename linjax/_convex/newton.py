@@ -23,10 +23,12 @@ Preconditioner = Diagonal | Factored | lasso.Hessian
 
 # Armijo's rule: a step must gain this share of what its slope promises.
 _SUFFICIENT = 1e-4
-# A difference of two losses that is under this share of them is mostly rounding error.
+# A difference of two losses that is under this share of them may be float32's rounding error.
 _INDISTINCT = 1e-4
-# A descent gives up when it has refused so many steps.
+# A descent gives up when it has refused so many steps since one that gained distinctly.
 _MOST_REFUSED = 100
+# The least and the most that is left of a refused step; and if the loss is piecewise quadratic.
+_SHARES, _SHARES_AT_KINK = (0.1, 0.5), (0.01, 0.999)
 # What is left of a step that leaps, and of a start that is worse than none.
 _RETREAT = 0.3
 # A step leaps if it takes an unsaturated score past saturation plus this multiple of what it was.
@@ -133,7 +135,8 @@ def descend(rows: AbstractRows, problem: Problem, limits: Limits, state: State) 
         sums, leaps = expanded.sum(_evaluate, problem.family, step, problem.penalised[:-1].all())
         loss, gradient = problem.averaged(*sums, point)
         gradient = problem.free(gradient)
-        accepted, shorter = _judge(problem, state, step, loss, gradient, leaps > 0)
+        margin = min(_INDISTINCT, rows.epsilon**0.5) * xp.abs(state.loss)
+        accepted, shorter = _judge(problem, state, step, loss, gradient, leaps > 0, margin)
         more = (state.refused < _MOST_REFUSED) & (state.length > 0)
         if problem.family.may_be_flat:  # Stay, and find a damped step, rather than search on.
             shorter *= (shorter * _TOO_LONG >= 1) | (state.damping >= _MOST_DAMPING)
@@ -141,7 +144,9 @@ def descend(rows: AbstractRows, problem: Problem, limits: Limits, state: State) 
         if known(~accepted):
             return refused
         moved = state._replace(point=point, loss=loss, gradient=gradient, steps=state.steps + 1)
-        moved = moved._replace(damping=damping)
+        moved = moved._replace(
+            damping=damping, refused=state.refused * (state.loss - loss < margin)
+        )
         wanted = accepted & (moved.steps < limits.max_steps)
         if known(~wanted):
             return moved._replace(more=wanted)
@@ -188,16 +193,25 @@ def _decrement(problem: Problem, state: State, step: Point) -> Scalar:
 
 
 def _judge(
-    problem: Problem, state: State, step: Point, loss: Scalar, gradient: Point, leaps: Flag
+    problem: Problem,
+    state: State,
+    step: Point,
+    loss: Scalar,
+    gradient: Point,
+    leaps: Flag,
+    margin: Scalar,
 ) -> tuple[Flag, Scalar]:
     """Whether to accept `step`, which ends at this `loss` and `gradient`; or the length to try."""
     promised = _decrement(problem, state, step)
-    # Where the losses can't be told apart, the slopes at the two ends still give their difference.
-    by_slopes = promised - inner(gradient - state.gradient, step) / 2
-    margin = _INDISTINCT * xp.abs(state.loss)
-    gained = xp.where(xp.abs(state.loss - loss) < margin, by_slopes, state.loss - loss)
-    parabola = xp.clip(xp.nan_to_num(promised / (promised - gained) / 2), 0.1, 0.5)
-    later = gained >= _SUFFICIENT * promised, state.length * xp.where(leaps, _RETREAT, parabola)
+    # Where the losses are within the `margin`, the slopes at the two ends still give their difference.
+    bend = inner(gradient - state.gradient, step)
+    gained = xp.where(xp.abs(state.loss - loss) < margin, promised - bend / 2, state.loss - loss)
+    if problem.family.saturation < math.inf:  # The minimum of a parabola through the losses.
+        share = xp.clip(xp.nan_to_num(promised / (promised - gained) / 2), *_SHARES)
+    else:  # That of a line that turns into a parabola: past the kink, which the next step must see.
+        share = 1 - 2 * (promised - gained) / bend * (1 - promised / bend)
+        share = xp.clip(xp.nan_to_num(share), *_SHARES_AT_KINK)
+    later = gained >= _SUFFICIENT * promised, state.length * xp.where(leaps, _RETREAT, share)
     first = (loss <= state.loss + margin) | (state.length == 0), (state.length == 1) * _RETREAT
     accepted, shorter = select(state.steps < 0, first, later)
     return accepted & ~leaps & xp.isfinite(loss), shorter
