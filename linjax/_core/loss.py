@@ -72,7 +72,7 @@ def named(name: str) -> Any:
 
 
 def of_classes(formula: Formula) -> Loss:
-    """Make a loss of `(..., K)` scores, from its formula for K functions, or one for two classes."""
+    """Make a loss of `(..., K)` scores from its formula, in which two classes share a function."""
     return Loss(formula.__name__, formula)
 
 
