@@ -139,7 +139,7 @@ def limits_of(prepared: Prepared, task: Task, patience: int | None) -> newton.Li
     return newton.Limits(_max_steps(task), tol, xp.abs(prepared.state.loss), patience)
 
 
-def _max_steps(task: Task) -> Int[Array, ""] | int:
+def _max_steps(task: Task) -> Any:
     return _DEFAULT_STEPS if task.max_steps is None else task.max_steps
 
 
