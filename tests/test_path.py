@@ -117,7 +117,7 @@ def test_bad_keywords_are_refused(keywords, error, message):
 def test_faults_are_reported_as_solve_does():
     model = lj.LogisticRegression(12, 2)
     with pytest.raises(ValueError, match="column 3"):
-        lj.path(model, np.where(X == X[5, 3], np.nan, X), y == 0, l1="auto")
+        lj.path(model, np.where(X[5, 3] == X, np.nan, X), y == 0, l1="auto")
     with pytest.warns(lj.ConvergenceWarning, match="Fit 1 .*separable"):
         lj.path(model, X, X[:, 0] > 0, l2=[1, 0, 0.1])
 

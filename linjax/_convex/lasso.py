@@ -147,7 +147,8 @@ def newton_step(
 ) -> tuple[Point, Hessian, Array]:
     """The step, the Hessian to keep, and whether the step's decrement can be trusted."""
     hessian, loss = state.preconditioner, xp.abs(state.loss)
-    assert isinstance(hessian, Hessian) and problem.l1 is not None
+    assert isinstance(hessian, Hessian)
+    assert problem.l1 is not None
     unit, center = _units(problem, hessian.diagonal), hessian.diagonal.center
     center = xp.concatenate([center, xp.zeros_like(center[:, :1])], 1) * unit
     bias = xp.arange(unit.shape[1]) == unit.shape[1] - 1

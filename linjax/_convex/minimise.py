@@ -106,7 +106,9 @@ def is_imprecise(task: Task, prepared: Prepared, end: newton.State) -> bool:
     separable = end.separating.any()
     noisy = end.noise > epsilon() * abs((prepared.state if separable else end).loss)
     noisy |= lasso.is_blurred(prepared.problem, end, prepared.rows.epsilon)
-    return bool(_is_stalled(end, task) or end.converged and (noisy or (end.far and not separable)))
+    return bool(
+        _is_stalled(end, task) or (end.converged and (noisy or (end.far and not separable)))
+    )
 
 
 def _resume(

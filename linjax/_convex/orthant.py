@@ -42,7 +42,7 @@ class _Iterate(NamedTuple):
     Attributes:
         slope: The gradient of the quadratic after the step.
         size: The residual's squared length under the preconditioner.
-        longest: The greatest step length so far, which estimates the inverse of the least curvature.
+        longest: The greatest step length so far: about the inverse of the least curvature.
         barred: The variables that cut the last moves short. They stay at zero for now.
         factor: The inverse Cholesky factors of the blocks, for the `active` variables.
     """
