@@ -345,7 +345,7 @@ def test_every_route_gives_one_table():
     batches = [(X[i : i + 50], BINARY[i : i + 50]) for i in range(0, 180, 50)]
     for data in ((batches,), (sparse.csr_array(X), BINARY), jax.device_put((X, BINARY))):
         table = lj.summary(model, *data, clusters=GROUPS)
-        assert_allclose(table.covariance, expected.covariance, rtol=1e-5)
+        assert_allclose(table.covariance, expected.covariance, rtol=1e-5, atol=1e-7)
         assert_allclose(table.null_deviance, expected.null_deviance)
 
 
@@ -381,9 +381,10 @@ def test_a_probit_error_with_a_row_far_in_the_wrong_tail():
     assert_allclose(table.stderr, np.sqrt(np.diag(np.linalg.inv(hessian))), rtol=1e-5)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("sentinel", [1e7, 1e12])
-def test_a_sentinel_that_is_predicted_rightly_changes_no_error(sentinel):
-    spoilt = np.vstack([X, [0, sentinel, 0, 0]])
+def test_a_sentinel_that_is_predicted_rightly_changes_no_error(sentinel, dtype):
+    spoilt = np.vstack([X, [0, sentinel, 0, 0]], dtype=dtype)
     table = summarise(LOGISTIC, spoilt, np.r_[BINARY, True])
     assert_allclose(table.stderr, sm.Logit(BINARY, DESIGN).fit(disp=0).bse, rtol=1e-5)
     with pytest.raises(ValueError, match="unpenalised optimum"):

@@ -61,7 +61,7 @@ def moments(rows: AbstractRows, l2: Any, use_bias: bool, need: Need) -> tuple[Su
 def frame_of(sums: Sums, whitening: Whitening, use_bias: bool = True) -> Solution[Frame]:
     """The frame that `whitening` gives; NaN if the data is bad."""
     factor, scale, one = whitening.factor[0], whitening.scale, xp.asarray(1.0 * use_bias)
-    corner = diagonal_matrix(xp.append(xp.zeros_like(scale), 1 - one))
+    corner = diagonal_matrix(xp.pad((1 - one)[None], (len(scale), 0)))
     frame = Frame(
         one * sums.centred()[0],
         factor @ whitening.keep / scale,

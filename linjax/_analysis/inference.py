@@ -108,7 +108,7 @@ def summary(
         coef, covariance, facts = run(_estimate, rows, model, checked, robust, clusters)
 
     freedom = facts.pop("freedom")
-    stderr = np.sqrt(np.diag(covariance)).reshape(coef.shape)
+    stderr = np.sqrt(np.abs(np.diag(covariance))).reshape(coef.shape)
     margin = -scipy.special.stdtrit(freedom, (1 - level) / 2) * stderr
     with np.errstate(all="ignore"):  # An exact fit has no error, and a ratio may overflow.
         z, ratio = coef / stderr, np.exp(coef) if family in RATIOS else np.full_like(coef, np.nan)
@@ -166,7 +166,6 @@ def _estimate(
         raise ValueError("The model's parameters are not finite: its fit failed.")
     labels = likelihood.without_features(given.in_double()).retained()
     _require_classes(labels, family)
-    rows: Any = head_rows(model, given.in_double())
     found = optimum(rows, objective, frame, likelihood.for_errors(family) if plain else family)
     require_optimum(found, given, model, keywords)
 
@@ -182,26 +181,22 @@ def _estimate(
         against_first = points[..., 1:, :] - points[..., :1, :]
         return shown_terms(head, against_first if family.shift_invariant else points)
 
-    root, objective, count = (
-        np.asarray(found.inverse.root),
-        objective._replace(point=found.point),
-        None,
-    )
+    root, objective, count = found.inverse.root, objective._replace(point=found.point), None
     response = unflat(root, found.point.shape[1], family.extras)
     response = shown(parameters(found.frame, response, family.extras)).reshape(len(root), -1)
     if plain:
         covariance = response.T @ response * dispersion
     else:
+        exact: Any = rows.in_double()
         if codes is None:
-            middle = sandwich.row_products(rows, objective, found.frame, robust == "counts")
+            middle = sandwich.row_products(exact, objective, found.frame, robust == "counts")
         else:
-            middle, count = sandwich.cluster_products(rows, objective, found.frame, codes)
+            middle, count = sandwich.cluster_products(exact, objective, found.frame, codes)
             middle *= count / (count - 1) * (size - 1) / _spare_rows(size, rank)
         response = root.T @ response
         covariance = response.T @ middle @ response
     coef = shown(np.where(_identified(sums, whitening) & present[:, None], found.point, np.nan))
-    covariance = (covariance + covariance.T) / 2 + 0 * np.outer(coef, coef)
-    np.fill_diagonal(covariance, np.maximum(np.diag(covariance), 0))
+    covariance = np.asarray(covariance + covariance.T) / 2 + 0 * np.outer(coef, coef)
 
     loss, least = found.fit.loss, found.fit.least
     null_loss = likelihood.null_loss(labels, family, total)

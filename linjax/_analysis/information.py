@@ -142,7 +142,8 @@ def _totals(block: Block, objective: Objective, frame: Frame, measure: Measure) 
     slopes, count = weighted(found.slope, block.weight), len(scores) - family.extras
     counts = xp.ones(len(scores))
     if family.extras:  # A gap between thresholds belongs to a class.
-        counts = xp.append(1, (indicators(block, len(scores) + 1) @ block.weight)[1:-1])
+        counts = (indicators(block, len(scores) + 1) @ block.weight)[1:-1]
+        counts = xp.pad(counts, (1, 0), constant_values=1)
     elif count > 1:
         counts = indicators(block, count) @ block.weight
     return Totals(

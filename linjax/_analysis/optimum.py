@@ -7,11 +7,10 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
 
 from .._backend import epsilon
 from .._convex.family import AbstractFamily, Point
-from .._convex.problem import predictor
+from .._convex.problem import predictor, transposed
 from .._core.model import Options
 from .._core.running import report
 from .._core.solution import Status, code, is_failure
@@ -30,8 +29,8 @@ _LEAST_GAIN, _SHARES = 1e-4, (5e-8, 5e-7)
 _FAR = 0.1
 # After a step that moves a score by more than this, the Hessian is measured again.
 _STALE = 1e-4
-# A Hessian with a variance inflation factor past this may be singular.
-_SINGULAR = 1e10
+# A Hessian whose inverse has a relative error past this may be singular.
+_SINGULAR = 1e-4
 
 
 class Fit(NamedTuple):
@@ -82,16 +81,27 @@ def _step(
     """The result of one step, and the most that it moves a row's score."""
     family, point = objective.family, objective.point
     frame, totals, inverse = information(rows, objective._replace(family=curved), frame)
-    half = inverse.root @ flat(totals.gradient, family.extras)
-    step = unflat(-half @ inverse.root, point.shape[1], family.extras)
-    change = parameters(frame, step, family.extras)
-    end = objective._replace(point=point + change)
-    fitted, moved = rows.reduce(_at_end, _merge, end, frame, change)
+    terms, extras, exact = point.shape[1], family.extras, rows.in_double()
 
-    excess = half @ half / 2 - abs(totals.loss) * np.clip(_LEAST_GAIN / totals.weight, *_SHARES)
-    near = excess <= 0 or excess <= rows.sum(_cost_of_rounding, objective, frame)
-    steady = family.quadratic or (moved < _FAR and inverse.inflation < _SINGULAR)
-    return Optimum(end.point, frame, totals, inverse, Fit(*fitted), bool(near), bool(steady)), moved
+    def newton(gradient: Point) -> tuple[Point, Any]:
+        """The step in the frame, and the loss that it gains."""
+        half = inverse.root @ flat(gradient, extras)
+        return unflat(-half @ inverse.root, terms, extras), half @ half / 2
+
+    # The rows' own precision serves for the Hessian, and to tell how far the step goes.
+    rough = parameters(frame._replace(center=0 * frame.center), newton(totals.gradient)[0], extras)
+    sums, gradient, moved = exact.reduce(_at_point, _merge, objective, frame, rough)
+    ones = np.where(np.arange(len(point)) < len(point) - extras, frame.one, 1)
+    step, gain = newton(as_point(gradient[:, :-1] @ frame.matrix.T, gradient[:, -1] * ones))
+    fitted = Fit(*sums)
+    loss = max(fitted.loss - gain, 0)
+    fitted = fitted._replace(loss=loss, pearson=2 * loss if family.quadratic else fitted.pearson)
+
+    excess = gain - abs(totals.loss) * np.clip(_LEAST_GAIN / totals.weight, *_SHARES)
+    near = excess <= 0 or excess <= exact.sum(_cost_of_rounding, objective, frame)
+    steady = family.quadratic or (moved < _FAR and inverse.inflation * rows.epsilon < _SINGULAR)
+    point = point + parameters(frame, step, extras)
+    return Optimum(point, frame, totals, inverse, fitted, bool(near), bool(steady)), moved
 
 
 def _cost_of_rounding(block: Block, objective: Objective, frame: Frame) -> float:
@@ -102,17 +112,19 @@ def _cost_of_rounding(block: Block, objective: Objective, frame: Frame) -> float
     return (np.abs(curvatures) * errors**2).sum(0) @ block.weight / 2
 
 
-def _at_end(block: Block, end: Objective, frame: Frame, change: Point) -> tuple[Any, Any]:
-    family, (x, scores), weight = end.family, centred(end, frame, block), block.weight
+def _at_point(block: Block, objective: Objective, frame: Frame, change: Point) -> tuple:
+    """The sums of `Fit`, the gradient for centred features, and how far `change` moves a score."""
+    family, (x, scores), weight = objective.family, centred(objective, frame, block), block.weight
+    loss, slope, _ = family.derivatives(scores, block)
     pearson = likelihood.pearson(family, scores, block) if likelihood.is_dispersed(family) else 0
-    each = family(scores, block), likelihood.least_losses(family, block), pearson
-    change = as_point(change[:, :-1], change[:, -1] + change[:, :-1] @ frame.center)
+    each = loss, likelihood.least_losses(family, block), pearson
+    sums = np.array([*((part * weight).sum() for part in each), (weight > 0).sum()])
     moved = np.abs(predictor(change, x, family.extras)).max()
-    return np.array([*((part * weight).sum() for part in each), (weight > 0).sum()]), moved
+    return sums, transposed(slope * weight, x, family.extras), moved
 
 
-def _merge(a: tuple, b: tuple) -> tuple[Float[np.ndarray, " 4"], float]:
-    return a[0] + b[0], np.maximum(a[1], b[1])
+def _merge(a: tuple, b: tuple) -> tuple:
+    return a[0] + b[0], a[1] + b[1], np.maximum(a[2], b[2])
 
 
 def require_optimum(found: Optimum, rows: AbstractRows, model: Any, keywords: dict) -> None:

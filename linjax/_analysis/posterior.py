@@ -292,7 +292,7 @@ def _posterior(
         + (size * xp.log(scale) - log_det) / 2
     )
     shared = xp.diagonal(diagonal_matrix(1.0 * (totals.counts > 0)) - projector)
-    spread = xp.append(xp.where(l2 > 0, positive_or_one(precision) ** -0.5, 0), 0)
+    spread = xp.pad(xp.where(l2 > 0, positive_or_one(precision) ** -0.5, 0), (0, 1))
     shift = xp.outer(root(stop_gradient(shared)), spread)
     status = first_of((~in_range(keywords), Status.bad_keyword), otherwise=start.status)
     log_evidence, form = conclude((log_evidence, form), log_evidence, status).model

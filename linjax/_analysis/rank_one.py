@@ -82,7 +82,7 @@ def least_squares(
         return (indicators(block, model.num_classes) * block.weight) @ frame.terms(block.x).T
 
     means = rows.sum(products, frame) / weights.total
-    arguments = model, checked.model, weights, frame, xp.append(shares, 0), means
+    arguments = model, checked.model, weights, frame, xp.pad(shares, (0, 1)), means
     return rows.map(_primal_update, *arguments), checked
 
 
