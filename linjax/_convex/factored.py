@@ -70,7 +70,7 @@ class Factored:
     def guessed(
         cls, problem: Problem, frame: Frame, scale: Array, curvature: Array, layout: Layout
     ) -> "Factored":
-        """The preconditioner if every row had the mean `curvature`, for a `frame` that whitens them.
+        """The preconditioner if all rows had the mean `curvature`, given a whitening `frame`.
 
         A trace can't change its form later, so there one for several outputs only has the shapes.
         """
@@ -180,7 +180,7 @@ def _shared_root(ratio: Float[Array, " outputs"], penalty: Float[Array, " terms"
 
 
 def _coupled(blocks: Array, present: Array, shift: Array) -> Array:
-    """The `blocks` as one matrix, with the curvature `shift` along the shifts that the loss can't see."""
+    """The `blocks` as one matrix, with curvature `shift` where the loss sees no change."""
     count, terms = blocks.shape[:2]
     shifts = (present[:, None] & present)[:, None, :, None] * (shift / count)[:, None]
     whole = xp.eye(count)[:, None, :, None] * blocks[:, :, None] + shifts

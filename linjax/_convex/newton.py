@@ -74,7 +74,7 @@ class State(NamedTuple):
 
     Attributes:
         steps: -1 until the first point has been evaluated.
-        spent: The passes that a better preconditioner would have saved, since this one was measured.
+        spent: The passes that a better preconditioner would have saved since this was measured.
         noise: The decrement that rounding errors alone would give.
         decrement: Twice what the quadratic model expects `step` to gain.
         far: Whether `step` was found to move some row too far for that model.
@@ -205,7 +205,7 @@ def _judge(
 ) -> tuple[Flag, Scalar]:
     """Whether to accept `step`, which ends at this `loss` and `gradient`; or the length to try."""
     promised = _decrement(problem, state, step)
-    # Where the losses are within the `margin`, the slopes at the two ends still give their difference.
+    # Where the losses are within the `margin`, the slopes at the ends still give their difference.
     bend = inner(gradient - state.gradient, step)
     gained = xp.where(xp.abs(state.loss - loss) < margin, promised - bend / 2, state.loss - loss)
     if problem.family.saturation < math.inf:  # The minimum of a parabola through the losses.
@@ -297,7 +297,7 @@ def _examine(
 def _refreshed(
     expanded: AbstractRows, problem: Problem, state: State, wanted: Flag
 ) -> tuple[State, Flag]:
-    """Measure the preconditioner if the passes since have cost as much; and say if it is current."""
+    """Measure the preconditioner if the passes since have cost as much. Say if it is current."""
     old, true = state.preconditioner, xp.ones((), bool)
     if isinstance(old, lasso.Hessian):
         return state._replace(preconditioner=old.refreshed(problem, expanded, wanted)), true

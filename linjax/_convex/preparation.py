@@ -133,7 +133,7 @@ def _prepared(
     finite: Array,
     preconditioner: Callable[[Problem], newton.Preconditioner],
 ) -> Prepared:
-    """The first state: from the task's start or else the guess, with the null model to fall back on."""
+    """The first state: the task's start or else the guess, with the null model in reserve."""
     family, (outputs, terms) = task.family, task.start.shape
     # Without a bias, only its weights can rule out a class that has no rows.
     present = (start.present | (not task.use_bias)) & xp.ones(outputs, bool)
@@ -160,7 +160,7 @@ def _prepared(
 
 
 def _units(sums: Sums, movable: bool) -> tuple[Array, Array]:
-    """An origin for the features, which is 0 unless it is `movable`, and their root mean square about it."""
+    """The features' origin, which is 0 unless `movable`, and their root mean square about it."""
     anchor, mean, spread = sums.anchor[0], sums.means[0], sums.spread()
     # On this grid, a dummy that is mostly 1 becomes mostly 0.
     grid = power_of_two(2 * spread)

@@ -111,7 +111,7 @@ def logarithms(x: Design, weight: Float[Array, " rows"]) -> Float[Array, "2 feat
 
 
 def typical_sizes(sums: Float[Array, "2 features"]) -> Float[Array, " terms"]:
-    """From `logarithms`, each term's typical change: a geometric mean, which outliers hardly move."""
+    """From `logarithms`, each term's typical change: a geometric mean, robust to outliers."""
     return xp.append(xp.exp(sums[0] / positive_or_one(sums[1])), 1)
 
 
