@@ -93,11 +93,12 @@ def test_float32_times_name_both_columns(solve):
 
 
 @every_route
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_sentinels_in_several_columns_name_them(solve, dtype):
+@pytest.mark.parametrize(("dtype", "offset"), [(np.float32, 0), (np.float64, 0), (np.float32, 900)])
+def test_sentinels_in_several_columns_name_them(solve, dtype, offset):
     rng = np.random.default_rng(0)
     X = rng.standard_normal((ROWS, WIDTH))
     y = (X @ [1, -1, 1, 1] > 0).astype(int)
+    X += offset
     X[::20, :3] = -9999999
     with pytest.raises(ValueError, match=r"sentinel.*columns concerned: 0, 1, 2\."):
         solve(LEAST_SQUARES(WIDTH, 2), X.astype(dtype), y)

@@ -55,7 +55,7 @@ def is_on_host(array: Any) -> bool:
 
 
 def to_numpy(tree: T, dtype: Any = np.float64, most: float = np.inf) -> T:
-    """`tree` with NumPy arrays, whose floats have `dtype` if they have at `most` so many entries."""
+    """`tree` with NumPy arrays, with `dtype` for the floats of at `most` so many entries."""
 
     def converted(leaf: Any) -> Any:
         if not eqx.is_array(leaf) or not isinstance(leaf.dtype, np.dtype):  # Or it is a key.

@@ -134,7 +134,7 @@ class AbstractClosedForm(AbstractModel):
     """The least that the moments must hold."""
 
     def _uses_sums(self, rows: AbstractRows | None, keywords: Mapping[str, Any]) -> bool:
-        """Whether the fit to these rows, or to none, with these keywords is a formula of moments."""
+        """Whether the fit with these keywords, to these rows if any, is a formula of moments."""
         return True
 
     def _loss_from_sums(self, sums: Sums, precision: float) -> Float[Array, ""] | None:

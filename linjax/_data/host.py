@@ -108,7 +108,7 @@ class HostRows(AbstractRows):
     # Blocks
 
     def _floats(self, values: np.ndarray) -> np.ndarray:
-        """Features in the blocks' dtype. One that `float_dtype` can't hold is infinite, as in JAX."""
+        """Features in the blocks' dtype. One too large for `float_dtype` is infinite."""
         floats, largest = np.asarray(values, self.dtype), np.finfo(float_dtype()).max
         if values.dtype.kind != "f" or values.itemsize <= largest.itemsize or values.ndim > 2:
             return floats

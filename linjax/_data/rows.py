@@ -138,7 +138,7 @@ class AbstractRows(abc.ABC):
     def sum_picked(
         self, pick: Callable[..., Any], picking: tuple, function: Callable[..., T], args: tuple
     ) -> T:
-        """Add `function(pick(block, *picking), *args)`, for a sum over the few rows that are picked.
+        """Add `function(pick(block, *picking), *args)`, a sum over a few picked rows.
 
         The picks of several blocks may be joined first, which pays if the results are large.
         """

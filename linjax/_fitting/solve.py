@@ -130,9 +130,8 @@ def _solve_moments(model: Model, moments: Moments, keywords: dict[str, Any]) -> 
         raise ValueError(f'{name} needs Moments.of(..., scatter="{model._scatter}").')
     expected = (getattr(model, "num_classes", None), model._schema.width)
     if moments._sums.anchor.shape != expected:
-        raise ValueError(
-            f"The moments have (classes, features) {moments._sums.anchor.shape}, but the model {expected}."
-        )
+        shape = moments._sums.anchor.shape
+        raise ValueError(f"The moments have (classes, features) {shape}, but the model {expected}.")
     return _from_moments(model._named(moments._names), moments, checked)
 
 

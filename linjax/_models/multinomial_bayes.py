@@ -97,7 +97,7 @@ class MultinomialNaiveBayes(AbstractLinearClassifier, AbstractBayesClassifier):
     def _solve(
         self, rows: AbstractRows, options: Options, *, smoothing: Any, total: Any
     ) -> Solution[Self]:
-        return self._estimate(rows.sum(self._totals), smoothing)
+        return self._estimate(rows.sum_by_column(self._totals), smoothing)
 
     def _from_sums(
         self, sums: Sums, rows: AbstractRows | None, *, smoothing: Any, total: Any = None

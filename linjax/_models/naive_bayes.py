@@ -167,7 +167,7 @@ def _excess_distance(x: Any, mean: Array, scales: Array) -> Float[Array, " rows"
         z *= scales
         return gaussian.excess(z, 1)
     # The zeros' terms are all of them less the stored entries'. A tiny variance makes a term huge,
-    # so each is split into a multiple of the total's last digit, which cancels exactly, and the rest.
+    # so each is split: a multiple of the total's last digit, which cancels exactly, and the rest.
     terms, is_set = (mean * scales) ** 2, x.entries != 0
     total = stop_gradient(terms.sum())
     coarse = (stop_gradient(terms) + total) - total

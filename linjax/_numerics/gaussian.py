@@ -112,7 +112,7 @@ class Precision(eqx.Module):
 
     @classmethod
     def of(cls, whitening: Whitening, *groups: int) -> "Precision":
-        """The precision of the covariance that `whitening` whitens, or of those of some `groups`."""
+        """The precision of the covariance that `whitening` whitens, or of each of `groups`."""
         scale, null, keep = whitening.scale, whitening.null, whitening.keep
         factor = whitening.factor.reshape(*groups, *null.shape) / scale
         raw_scales = unconstrained(diagonal(factor))

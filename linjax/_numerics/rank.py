@@ -84,7 +84,7 @@ def rounding_noise(residuals: Residuals, variances: Array) -> tuple[Array, Array
 def null_space(residuals: Residuals, ridge: Matrix, constants: NullSpace) -> NullSpace:
     """Add to the null space of the `constants` that of the total covariance.
 
-    A direction that the ridge holds far more firmly than the noise shakes it is harmless, and stays.
+    A direction in which the ridge is far larger than the noise is harmless, and stays.
     """
     rows, sums, scale = residuals
     varying = 1 - diagonal(constants.null)
@@ -125,13 +125,14 @@ def null_space(residuals: Residuals, ridge: Matrix, constants: NullSpace) -> Nul
 def _only_in_extremes(
     rows: AbstractRows, weights: Matrix, involved: Array
 ) -> Bool[Array, " count"]:
-    """Which combinations of columns fail to cancel in ordinary rows, as sentinel values make them."""
+    """Which combinations of columns don't cancel in ordinary rows, as with shared sentinels."""
 
     def votes(block: Block) -> Array:
         x, before = block.x, xp.roll(block.x, 1, 0)
         live = (block.weight > 0) & xp.roll(block.weight > 0, 1)
         left = xp.minimum(*(xp.abs(project(w, x - before)) for w in (weights, weights * involved)))
-        fails = left > _NEGLIGIBLE * project(xp.abs(weights), xp.abs(x) + xp.abs(before))
+        rounding = ROUNDINGS * epsilon() * (xp.abs(x) + xp.abs(before))
+        fails = left > project(xp.abs(weights), _NEGLIGIBLE * xp.abs(x - before) + rounding)
         return ((4.0 * fails - 1) * live).sum(1)  # Positive if over a quarter of the pairs fail.
 
     return rows.densified().sample(_SAMPLE_ROWS).sum(votes) > 0
@@ -144,7 +145,7 @@ def _projectors(vectors: Matrix, scale: Array) -> tuple[Matrix, Matrix]:
     basis = linalg.qr(vectors[order].T)[0] * present[order]
 
     def orthonormal(rows: Matrix) -> Matrix:
-        """Unlike a reflection, a combination of rows keeps the digits of a column's small entries."""
+        """Unlike a reflection, a combination of rows keeps the digits of small entries."""
         rows = rows / positive_or_one(xp.abs(rows).max(1, keepdims=True))
         return (
             safe_inverse_factor(rows @ rows.T + diagonal_matrix(1.0 * ~present), epsilon()) @ rows

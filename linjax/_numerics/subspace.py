@@ -23,8 +23,8 @@ from .whitening import whiten
 class SubspacePrecision(eqx.Module):
     """An inverse covariance with no array of features by features, and `Precision`'s methods.
 
-    Times `scales`, differences of rows have the precision `inner` in the span of `basis`. Outside it
-    they have unit variance, or without regularisation, none.
+    Times `scales`, differences of rows have the precision `inner` in the span of `basis`. Outside
+    it they have unit variance, or without regularisation, none.
 
     Attributes:
         raw_scales: `s - 1/s` for the `scales` `s`.

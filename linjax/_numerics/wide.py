@@ -31,8 +31,8 @@ Design = Float[Array, "rows features"]
 
 # A weight of 0 is raised to this share where its derivative is wanted, since its root has none.
 _LEAST_SHARE = 1e-14
-# Cholesky's QR is trusted while the summed inflation factors are under this much, and this much more
-# for each row: rows that are independent come to far less, and dependent ones to about `1 / eps`.
+# Cholesky's QR is trusted while the summed inflation factors are under this much, and this much
+# more for each row. Independent rows come to far less, and dependent ones to about `1 / eps`.
 _INFLATION, _INFLATION_PER_ROW = 1000, 200
 
 
@@ -47,7 +47,7 @@ class Centred(NamedTuple):
 def centred(block: Block, regularised: Any = False) -> Centred:
     """Centre on a real row first, so that a constant column becomes exactly zero.
 
-    A fit that is not `regularised` goes through every row, so it has no derivative at a weight of 0.
+    Unless it is `regularised`, a fit goes through every row and has no derivative at weight 0.
     """
     share = block.weight / block.weight.sum()
     share = share + _LEAST_SHARE * ((share == 0) & regularised & is_differentiated(share))
@@ -102,7 +102,7 @@ def _by_cholesky(differences: Design, unused: Array, center: Array) -> tuple[Des
 
 def _by_reflections(differences: Design, center: Array) -> Design:
     """Householder's QR, of the rows that are more than rounding away from those before them."""
-    count, width = differences.shape
+    count = len(differences)
     size = xp.abs(differences).max(0)
     standard = differences / positive_or_one(xp.asarray(xp.maximum(size, xp.abs(center)), float))
     noise = ROUNDINGS * epsilon() * xp.sqrt((size > 0).sum().clip(1)) * xp.eye(count)
