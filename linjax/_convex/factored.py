@@ -52,6 +52,7 @@ class Factored:
         size: Each feature's root mean square, with the rows weighted by their curvature.
         least: A low estimate of each parameter's curvature, which no outlier can raise.
         settled: Whether it was near enough to the one before, whose padding would otherwise show.
+        centers: Of outputs that share a Hessian: where each has its curvature, less where all do.
     """
 
     matrix: Float[Array, "terms terms"]
@@ -62,6 +63,7 @@ class Factored:
     size: Float[Array, " features"]
     least: Point
     settled: Bool[Array, ""]
+    centers: Float[Array, "outputs features"] | None
     layout: Layout = dataclasses.field(metadata=STATIC)
 
     sees_correlations: ClassVar[bool] = True
@@ -82,7 +84,9 @@ class Factored:
             side = terms if layout.kind == "blocks" else count * terms
             root = xp.zeros((count * terms // side, side, side))
         least, settled = xp.zeros((len(curvature), terms)), xp.ones((), bool)
-        return cls(frame.matrix, root, frame, scale, curvature, scale, least, settled, layout)
+        centers = xp.zeros((count, terms - 1)) if layout.kind == "shared" and count > 1 else None
+        parts = scale, curvature, scale, least, settled, centers
+        return cls(frame.matrix, root, frame, *parts, layout)
 
     @property
     def usable(self) -> bool:
@@ -105,15 +109,22 @@ class Factored:
     def solve(self, right: Point) -> Point:
         """The product of the inverse with `right`."""
         count = self.root.shape[0] * self.root.shape[1] // len(self.matrix)
-        white = right[:count] @ self.matrix.T
+        own = right[:count]
+        if self.centers is not None:
+            own = own - xp.pad(self.centers, ((0, 0), (0, 1))) * own[:, -1:]
+        white = own @ self.matrix.T
         if self.root.ndim == 2:
             white = white * self.root**2
         else:
             half = self.root @ xp.asarray(white, self.root.dtype).reshape(len(self.root), -1, 1)
             white = (half.mT @ self.root).reshape(white.shape)
+        own = white @ self.matrix
+        if self.centers is not None:
+            bias = own[:, -1] - (self.centers * own[:, :-1]).sum(1)
+            own = xp.concatenate([own[:, :-1], bias[:, None]], 1)
         if count == len(right):
-            return white @ self.matrix
-        return xp.concatenate([white @ self.matrix, right[count:] / self.curvature[count:, None]])
+            return own
+        return xp.concatenate([own, right[count:] / self.curvature[count:, None]])
 
     def measured(self, problem: Problem, expanded: AbstractRows) -> "Factored":
         """The preconditioner at the point where the rows were expanded."""
@@ -152,11 +163,15 @@ class Factored:
                 shifts = xp.where(present, own, xp.inf).min() / mean * pooled
                 hessian += _coupled(common + pads[:, None, None] * identity, present, shifts)
                 root = _inverse_root(xp.asarray(hessian, dtype), epsilon)
+        centers = None
+        if sums.totals is not None:
+            means = sums.totals / positive_or_one(sums.curvature[:count, None])
+            centers = means - own @ means / own.sum()
         curvature, least = positive_or_one(curvature), self.least
         if count > 1:
             least = _LOW * curvature[:, None] * typical_sizes(sums.logarithms) ** 2
         scale = xp.where(size > 0, size, self.scale)
-        return Factored(matrix, root, new, scale, curvature, size, least, settled, layout)
+        return Factored(matrix, root, new, scale, curvature, size, least, settled, centers, layout)
 
 
 def _inverse_root(matrices: Array, epsilon: float) -> Array:

@@ -93,12 +93,14 @@ class Measured(NamedTuple):
         hessian: A stack of matrices. One that the outputs share is the sum of theirs.
         squares: Each feature's square, times the curvature.
         logarithms: For `typical_sizes`, if there are several outputs.
+        totals: If they share a Hessian, each one's sum of the rows times their curvature.
     """
 
     hessian: Float[Array, "matrices side side"]
     curvature: Float[Array, " outputs"]
     squares: Float[Array, " features"]
     logarithms: Any
+    totals: Any
 
 
 class _Sample(NamedTuple):
@@ -115,6 +117,7 @@ class _Sample(NamedTuple):
     coupling: Any
     curvature: Float[Array, "blocks outputs"]
     logarithms: Any
+    totals: Any
 
 
 def measure(
@@ -156,7 +159,8 @@ def _sample(layout: Layout, block: Block, family: AbstractFamily, sketch: Any) -
         )
     if len(each) > 1:
         typical = logarithms(x[:_TYPICAL_ROWS], block.weight[:_TYPICAL_ROWS])[None]
-    return _Sample(drawn, mass.T, shares, coupling, every.sum(1)[None], typical)
+    totals = combine(each, x)[None] if layout.kind == "shared" and len(each) > 1 else None
+    return _Sample(drawn, mass.T, shares, coupling, every.sum(1)[None], typical, totals)
 
 
 def _draw(
@@ -194,8 +198,8 @@ def _sums(sample: _Sample, matrix: Array, scale: Array) -> Measured:
         hessian, squares = (part[None] for part in of_sample(None, 0)[1])
     else:
         hessian, squares = scan(of_sample, None, xp.arange(sample.mass.shape[1]))[1]
-    typical = None if sample.logarithms is None else sample.logarithms.sum(0)
-    return Measured(hessian, sample.curvature.sum(0), squares.sum(0), typical)
+    typical, totals = (a if a is None else a.sum(0) for a in (sample.logarithms, sample.totals))
+    return Measured(hessian, sample.curvature.sum(0), squares.sum(0), typical, totals)
 
 
 def _coupled(z: Array, diagonal: Array, coupling: Array) -> Float[Array, "side side"]:
