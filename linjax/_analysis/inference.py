@@ -15,7 +15,7 @@ from .._core.running import report, run
 from .._data.names import aligned
 from .._data.rows import AbstractRows
 from .._data.schema import Classes
-from .._data.sharded import gathered
+from .._data.sharded import replicated
 from .._models.families import CumulativeLogit, Softmax
 from .._models.linear import class_weights
 from .._numerics.moments import Sums
@@ -135,7 +135,7 @@ def summary(
 
 def _to_host(value: Any) -> Any:
     """The table needs float64, which only the host is sure to have."""
-    return np.asarray(gathered(value)) if isinstance(value, jax.Array) else value
+    return np.asarray(replicated(value)) if isinstance(value, jax.Array) else value
 
 
 def _names_of(X: Any, read: tuple[str, ...] | None) -> Iterable[Any] | None:

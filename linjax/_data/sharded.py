@@ -75,11 +75,14 @@ def _placed(arrays: T, mesh: Any, axes: tuple[str, ...] = ()) -> T:
     return jax.reshard(arrays, jax.NamedSharding(mesh, jax.P(explicit) if explicit else jax.P()))
 
 
-def gathered(array: Any) -> Any:
-    """Labels or weights, whole on each device, since explicit axes refuse to sort them."""
-    return (
-        _placed(array, jax.typeof(array).sharding.mesh) if isinstance(array, jax.Array) else array
-    )
+def replicated(array: Any) -> Any:
+    """`array` whole on each device, if its mesh has explicit axes; otherwise `array` itself.
+
+    JAX refuses to sort or index along such an axis. This is for labels and weights, not features.
+    """
+    if not isinstance(array, jax.Array):
+        return array
+    return _placed(array, jax.typeof(array).sharding.mesh)
 
 
 @jax.tree_util.register_dataclass

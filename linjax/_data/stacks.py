@@ -19,7 +19,7 @@ from .design import is_sparse
 from .host import HostRows
 from .inputs import readable
 from .rows import AbstractRows, Block
-from .sharded import gathered
+from .sharded import replicated
 
 T = TypeVar("T")
 
@@ -132,7 +132,7 @@ def as_given(data: Block, counts: Int[Array, " rows"], most: int) -> tuple[Any, 
 
     A trace fills them up to `most` with rows of zeros, of weight 0.
     """
-    weight = counts if data.weight is None else counts * readable(gathered(data.weight))
+    weight = counts if data.weight is None else counts * readable(replicated(data.weight))
     if is_eager():
         index = np.flatnonzero(weight)
         x, y = (array if is_sparse(array) else np.asarray(array) for array in data[:2])
@@ -142,7 +142,7 @@ def as_given(data: Block, counts: Int[Array, " rows"], most: int) -> tuple[Any, 
 
     def picked(array: Any) -> Any:
         if not is_sparse(array):
-            return jnp.asarray(gathered(array)).at[index].get(mode="fill", fill_value=0)
+            return jnp.asarray(replicated(array)).at[index].get(mode="fill", fill_value=0)
         from jax.experimental.sparse import BCOO  # It is slow to import.
 
         part = array[index]

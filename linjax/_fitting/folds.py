@@ -15,7 +15,7 @@ from .._backend import add_at, on_host, xp
 from .._core.model import require_count
 from .._data.inputs import require_shape
 from .._data.rows import STATIC, Block
-from .._data.sharded import gathered
+from .._data.sharded import replicated
 from .._numerics.shuffle import scramble, shuffled
 
 Counts = Int[Array, " rows"]
@@ -87,7 +87,7 @@ def _stratified(count: int, data: Block, key: PRNGKeyArray | None) -> Any:
     size, words = len(data.x), None if key is None else jax.random.key_data(key)
     given = data.y, np.ones(size) if data.weight is None else data.weight
     with contextlib.nullcontext() if _is_traced((given, words)) else on_host():
-        y, weight = (xp.asarray(gathered(array)) for array in given)
+        y, weight = (xp.asarray(replicated(array)) for array in given)
         ranks = [y if y.ndim == 1 else y.argmax(1), weight == 0]
         if words is not None:
             seed = functools.reduce(lambda a, b: scramble(a) ^ b, xp.asarray(words)[:, None])

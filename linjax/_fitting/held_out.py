@@ -16,7 +16,7 @@ from .._core.running import run
 from .._core.solution import Status, is_failure
 from .._data.rows import AbstractRows, Block
 from .._data.schema import Classes
-from .._data.sharded import gathered
+from .._data.sharded import replicated
 from .._data.stacks import as_given, counted, each, item
 from .._models.expansion import BasisExpansion
 from .._models.linear import class_weights
@@ -173,7 +173,7 @@ def score_folds_by(score: Callable[..., Any], rows: Any, search: Search, folds: 
 def _scored_rows(rows: Any, folds: Folds, fold: Any, seen: Seen) -> tuple[Any, Any, Any]:
     """A fold's rows of seen classes, as a user would hold them."""
     with on_host() if is_eager() else contextlib.nullcontext():
-        folds, y = jax.tree.map(xp.asarray, (folds, gathered(rows.data.y)))
+        folds, y = jax.tree.map(xp.asarray, (folds, replicated(rows.data.y)))
         counts = folds.sides(fold)[1]
         if seen is not None:
             y = y if y.ndim == 2 else xp.clip(y.astype(int), 0, len(seen) - 1)

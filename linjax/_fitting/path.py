@@ -25,7 +25,7 @@ from .._numerics.guarded import positive_or_one
 from .._numerics.moments import Sums, class_sums
 from .moments import Moments
 from .passes import watched
-from .solve import fit, read_options, require_solvable, solve, with_keywords_checked
+from .solve import fit, read_options, require_model, solve, with_keywords_checked
 
 Model = TypeVar("Model", bound=AbstractModel)
 Grid = dict[str, Float[Array, "points ..."]]
@@ -74,7 +74,7 @@ def path(
         model = jax.tree.map(lambda leaf: leaf[40], fits.model)  # At fits.grid["l1"][40].
         ```
     """
-    require_solvable(model)
+    require_model(model)
     name = _varying(model, keywords)
     given = keywords.pop(name)
     values = None if isinstance(given, str) else _read_values(model, name, given)

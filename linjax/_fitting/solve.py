@@ -54,7 +54,7 @@ def solve(
         labels = solution.model.predict(X)
         ```
     """
-    require_solvable(model)
+    require_model(model)
     if isinstance(X, Moments):
         if y is not None or sample_weight is not None:
             raise TypeError("Moments already hold the labels and weights: pass neither.")
@@ -77,11 +77,6 @@ def require_model(model: Any) -> None:
             f"{type(model).__name__} has a loss of its own, which solve would not minimise. Use "
             "train, or give a loss of one row's scores to LinearClassifier(..., row_loss=)."
         )
-
-
-def require_solvable(model: Any) -> None:
-    """Raise `TypeError` unless `model` is one of linjax's, with the loss that its solver knows."""
-    require_model(model)
 
 
 def read_options(max_steps: Any, tol: Any) -> Options:

@@ -186,7 +186,7 @@ def _variances(sums: Sums, scale: Array, l2: Any) -> Float[Array, "classes featu
     return xp.maximum(variances, variance_floor() * total)
 
 
-class _Tallies(NamedTuple):
+class Tallies(NamedTuple):
     """Each class's total weight, and the weight of its rows that have each feature on and off."""
 
     counts: Float[Array, " classes"]
@@ -292,7 +292,7 @@ class BernoulliNaiveBayes(AbstractLinearClassifier, AbstractGenerativeClassifier
         return keywords | {"total": total_weight(rows)}
 
     def _loss(self, rows: AbstractRows, *, smoothing: Any, total: Any) -> Float[Array, ""]:
-        tallies, total = rows.sum(_tally, self.num_classes), positive_or_one(total)
+        tallies, total = rows.sum(block_tallies, self.num_classes), positive_or_one(total)
         size = positive_or_one(tallies.counts.sum())
         shares, on, off = (part / size for part in (tallies.counts, *tallies.smoothed(0)))
         ones = (on + smoothing / total) * log_sigmoid(self.logits)
@@ -302,14 +302,14 @@ class BernoulliNaiveBayes(AbstractLinearClassifier, AbstractGenerativeClassifier
     def _solve(
         self, rows: AbstractRows, options: Options, *, smoothing: Any, total: Any
     ) -> Solution[Self]:
-        return self._estimate(rows.sum_by_column(_tally, self.num_classes), smoothing)
+        return self._estimate(rows.sum_by_column(block_tallies, self.num_classes), smoothing)
 
     def _from_sums(
         self, sums: Sums, rows: AbstractRows | None, *, smoothing: Any, total: Any = None
     ) -> Solution[Self]:
-        return self._estimate(_tally_sums(sums), smoothing)
+        return self._estimate(tallies_from_sums(sums), smoothing)
 
-    def _estimate(self, tallies: _Tallies, smoothing: Any) -> Solution[Self]:
+    def _estimate(self, tallies: Tallies, smoothing: Any) -> Solution[Self]:
         counts, (ones, zeros) = tallies.counts, tallies.smoothed(smoothing)
         logits, log_off = (log_share(a, counts[:, None] + 2 * smoothing) for a in (ones, zeros))
         likelihood = xp.einsum("kj,kj", ones, logits) + xp.einsum("kj,kj", zeros, log_off)
@@ -328,20 +328,20 @@ def log_share(parts: Array, whole: Array) -> Array:
     return xp.where(shares == 0, _LOG_NEVER, xp.log(positive_or_one(shares)))
 
 
-def _tally(block: Block, classes: int) -> _Tallies:
-    """In dense rows both tallies are sums of positive terms, so a rare value keeps its digits."""
+def block_tallies(block: Block, classes: int) -> Tallies:
+    """A block's tallies. If it is dense, `off` is summed too, so a rare value keeps its digits."""
     x, y, weight, _ = block
     counts, on = class_counts(y, weight, classes), class_totals(x, y, weight, classes)
     if is_sparse(x):
-        return _Tallies(counts, on, None)
-    return _Tallies(counts, on, class_totals(1 - x, y, weight, classes))
+        return Tallies(counts, on, None)
+    return Tallies(counts, on, class_totals(1 - x, y, weight, classes))
 
 
-def _tally_sums(sums: Sums) -> _Tallies:
+def tallies_from_sums(sums: Sums) -> Tallies:
     """The tallies of moments; NaN where they show that some value was outside [0, 1]."""
     counts = sums.counts[:, None]
     on, off = sums.means, (1 - sums.anchor) - sums.residual
     variances = sums.rescaled(xp.ones_like(sums.unit)) / positive_or_one(counts)
     possible = (variances <= on * off + epsilon() ** 0.5) | (counts == 0)
     counts = counts * xp.where(possible, 1, xp.nan)
-    return _Tallies(sums.counts, *(counts * xp.where(p < 0, 0, p) for p in (on, off)))
+    return Tallies(sums.counts, *(counts * xp.where(p < 0, 0, p) for p in (on, off)))

@@ -297,13 +297,3 @@ def merge(a: Sums, b: Sums) -> Sums:
             a.targets.products + b.targets.products + harmonic * step[:, None] * gap,
         )
     return Sums(counts, anchor, residual, unit, scatter, targets)
-
-
-def as_one_class(sums: Sums) -> Sums:
-    """The pooled sums of all the rows together, from sums with whole scatters."""
-    center, means = sums.centred()
-    scatter = sums.scatter.sum(0) + gram(means / positive_or_one(sums.unit), sums.counts)
-    anchor = rounded(center)
-    spoilt = 0 * sums.residual.sum(0)  # NaN if a feature was bad.
-    residual = center - anchor + spoilt
-    return Sums(sums.counts.sum()[None], anchor[None], residual[None], sums.unit, scatter[None])

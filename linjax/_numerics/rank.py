@@ -15,8 +15,9 @@ from .._data.rows import AbstractRows, Block
 from .cholesky import diagonal, diagonal_matrix, row_inflations, safe_inverse_factor
 from .covariance import ROUNDINGS, Blend, Matrix, blended
 from .guarded import positive_or_one, root
-from .moments import Sums, as_one_class
+from .moments import Sums
 from .refinement import Residuals, refine
+from .regrouping import as_one_class
 
 # In machine epsilons: the share of a direction's variance up to which noise is harmless.
 _HARMLESS_SHARE = 1000

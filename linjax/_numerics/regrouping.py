@@ -2,7 +2,8 @@
 
 from jaxtyping import Array, Bool, Float
 
-from .._backend import epsilon, known, xp
+from .._backend import epsilon, known, rounded, xp
+from .._data.design import gram
 from .guarded import positive_or_one, root
 from .moments import Sums
 
@@ -40,3 +41,16 @@ def sums_along(
         return None
     anchor, residual = sums.anchor @ directions.T, sums.residual @ directions.T
     return Sums(sums.counts, anchor, residual, xp.ones(len(directions)), scatter)
+
+
+def as_one_class(sums: Sums) -> Sums:
+    """The sums of all the rows as one class, from sums with whole scatters.
+
+    Unlike `regrouped`, it anchors at the rounded grand mean, on which a second pass can centre.
+    """
+    center, means = sums.centred()
+    scatter = sums.scatter.sum(0) + gram(means / positive_or_one(sums.unit), sums.counts)
+    anchor = rounded(center)
+    spoilt = 0 * sums.residual.sum(0)  # NaN if a feature was bad.
+    residual = center - anchor + spoilt
+    return Sums(sums.counts.sum()[None], anchor[None], residual[None], sums.unit, scatter[None])

@@ -12,7 +12,7 @@ from sklearn.utils import Tags
 import linjax as lj
 
 from .._data.rows import AbstractRows, add
-from .._models.naive_bayes import _Tallies, _tally, _tally_sums
+from .._models.naive_bayes import Tallies, block_tallies, tallies_from_sums
 from ._base import AbstractClassifier, AbstractOffsetClassifier, AxesMixin, ClassWeight, Penalty
 from ._categorical import QuantificationII
 from ._data import binarized
@@ -230,17 +230,17 @@ class BernoulliNaiveBayes(AbstractCounting):
         return x if self.binarize is None else binarized(x, self.binarize)
 
     def _tallies(self, rows: AbstractRows, model: Any) -> Any:
-        new = rows.sum(_tally, model.num_classes)
+        new = rows.sum(block_tallies, model.num_classes)
         if self._moments is None:
             return new
-        old = _Tallies(*self._moments)  # Either may be of sparse rows, with no tally of zeros.
-        return _Tallies(new.counts + old.counts, *add(new.smoothed(0), old.smoothed(0)))
+        old = Tallies(*self._moments)  # Either may be of sparse rows, with no tally of zeros.
+        return Tallies(new.counts + old.counts, *add(new.smoothed(0), old.smoothed(0)))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if isinstance(self._moments, lj.Moments):  # From release 0.1.0.
             with self._core():
-                self._moments = tuple(_tally_sums(self._moments._sums))
+                self._moments = tuple(tallies_from_sums(self._moments._sums))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
