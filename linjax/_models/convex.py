@@ -7,9 +7,9 @@ from typing import Any, Self
 import equinox as eqx
 from jaxtyping import Array, Float
 
-from .._backend import attach, xp
+from .._backend import xp
 from .._convex.family import AbstractFamily, Point
-from .._convex.minimise import Task, minimise
+from .._convex.minimise import Task
 from .._core.model import AbstractModel, Options, replace
 from .._core.solution import Solution
 from .._data.rows import AbstractRows, Block
@@ -20,7 +20,7 @@ KEYWORDS: Mapping[str, Any] = {"l2": 0.0, "l1": None, "offset": None}
 
 
 class AbstractConvexModel(AbstractModel):
-    """A family of losses, and a point. A concrete model says which, and how it predicts."""
+    """A model fitted by Newton's method. A subclass gives each row's loss, and the predictions."""
 
     use_bias: eqx.AbstractVar[bool]
 
@@ -30,7 +30,7 @@ class AbstractConvexModel(AbstractModel):
 
     @property
     def _point(self) -> Point:
-        """The parameters, as the minimiser holds them."""
+        """The parameters as one matrix: a row for each output, with the bias last."""
         return linear.as_point(self.weight, linear.used_bias(self))  # pyright: ignore[reportAttributeAccessIssue]
 
     def _at(self, point: Point) -> Self:
@@ -50,11 +50,14 @@ class AbstractConvexModel(AbstractModel):
 
     def _solve(self, rows: AbstractRows, options: Options, /, **keywords: Any) -> Solution[Self]:
         family, l2, l1 = self._family_for(rows, keywords), keywords["l2"], keywords["l1"]
-        task = Task(family, self._start, l2, l1, options.max_steps, options.tol, self.use_bias)
-        minimum = (options.minimise or minimise)(rows, task)
-        model = self._at(minimum.point)
-        loss = attach(minimum.loss + constant(rows, family), lambda: model._loss(rows, **keywords))
-        return linear.concluded(model, minimum._replace(loss=loss))
+        return linear.solve_convex(
+            rows,
+            options,
+            Task(family, self._start, l2, l1, use_bias=self.use_bias),
+            self._at,
+            lambda model: model._loss(rows, **keywords),
+            constant=constant(rows, family),
+        )
 
 
 def constant(rows: AbstractRows, family: Any) -> Any:

@@ -9,11 +9,9 @@ import jax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .. import losses
-from .._backend import (
-    rounded,
-    xp,
-)
+from .._backend import rounded, xp
 from .._convex.family import AbstractFamily, Derivatives, Scores, Start
+from .._convex.minimise import Task
 from .._core.model import (
     AbstractClosedForm,
     AbstractLinearClassifier,
@@ -155,10 +153,7 @@ class LeastSquaresClassifier(AbstractLinearClassifier, AbstractClosedForm):
     ) -> Solution[Self]:
         family = SquaredError(self.num_classes, priors)
         if not self._uses_sums(rows, {"l1": l1}) or (rows.is_wide and xp.ndim(l2)):
-            half = linear.solve_convex(
-                self, family, rows, options, l2 / 2, l1 if l1 is None else l1 / 2
-            )
-            return replace(half, loss=2 * half.loss)
+            return self._by_iteration(rows, options, family, l2, l1)
         if rows.is_wide:
             return self._by_kernel(rows.densified().whole(), family, l2)
         sums = (
@@ -197,8 +192,22 @@ class LeastSquaresClassifier(AbstractLinearClassifier, AbstractClosedForm):
             columns=whitening.unresolved,
         )
 
+    def _by_iteration(
+        self, rows: AbstractRows, options: Options, family: SquaredError, l2: Any, l1: Any
+    ) -> Solution[Self]:
+        """By the convex minimiser. `family` is half the squared error, so halve the penalties."""
+        l2, l1 = l2 / 2, None if l1 is None else l1 / 2
+        half = linear.solve_convex(
+            rows,
+            options,
+            Task(family, linear.as_point(self.weight, self.bias), l2, l1, use_bias=self.use_bias),
+            lambda point: replace(self, weight=point[:, :-1], bias=point[:, -1]),
+            lambda model: linear.mean_loss(rows, family, model.weight, model.bias, l2, l1),
+        )
+        return replace(half, loss=2 * half.loss)
+
     def _by_kernel(self, block: Block, family: SquaredError, l2: Any) -> Solution[Self]:
-        """The same regression, in the space of a few rows."""
+        """The same regression by its dual, for fewer rows than features."""
         rows, indicators = wide.centred(block, l2 > 0), linear.indicators(block, self.num_classes)
         coded = family.coded(indicators)
         mean = coded @ rows.roots**2

@@ -8,10 +8,10 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._backend import as_result, attach, float_dtype, stop_gradient, xp
-from .._convex.family import AbstractFamily, Point
-from .._convex.minimise import Minimum, Task, minimise
+from .._convex.family import Point
+from .._convex.minimise import Task, minimise
 from .._convex.problem import scores_of, weighted
-from .._core.model import Options, replace, require_count
+from .._core.model import Options, require_count
 from .._core.solution import Model, Solution, Status, conclude, data_status, first_of
 from .._data.rows import AbstractRows, Block, as_pytree
 from .._numerics.classes import targets
@@ -77,27 +77,35 @@ def _total_loss(block: Block, row_loss: RowLoss, point: Point) -> tuple[Array, A
 
 
 def solve_convex(
-    model: Model, family: AbstractFamily, rows: AbstractRows, options: Options, l2: Any, l1: Any
+    rows: AbstractRows,
+    options: Options,
+    task: Task,
+    model_at: Callable[[Point], Model],
+    loss_of: Callable[[Model], Float[Array, ""]],
+    *,
+    constant: Any = 0.0,
+    counts: Float[Array, " classes"] | None = None,
 ) -> Solution[Model]:
-    """The minimiser of `mean_loss`, from the parameters of a model that has `use_bias`."""
-    start = as_point(*(getattr(model, name) for name in ("weight", "bias")))
-    use_bias = getattr(model, "use_bias", True)
-    task = Task(family, start, l2, l1, options.max_steps, options.tol, use_bias)
+    """Minimise `task` within the limits of `options`, and say how the fit ended.
+
+    Args:
+        model_at: Gives the model that has these parameters.
+        loss_of: A model's loss. Only its derivative is used: the minimiser has the value.
+        constant: What that loss adds to the task's objective.
+        counts: The class weights by which to judge the data, in place of the minimiser's.
+    """
+    task = task._replace(max_steps=options.max_steps, tol=options.tol)
     minimum = (options.minimise or minimise)(rows, task)
-    weight, bias = minimum.point[:, :-1], minimum.point[:, -1]
-    loss = attach(minimum.loss, lambda: mean_loss(rows, family, weight, bias, l2, l1))
-    return concluded(replace(model, weight=weight, bias=bias), minimum._replace(loss=loss))
-
-
-def concluded(model: Model, minimum: Minimum) -> Solution[Model]:
-    """The solution whose `model` holds the parameters of `minimum`."""
+    model = model_at(minimum.point)
+    loss = attach(minimum.loss + constant, lambda: loss_of(model))
     separable = minimum.separating.any()
     status = first_of(
-        (~xp.isfinite(minimum.loss), Status.bad_loss),
+        (~xp.isfinite(loss), Status.bad_loss),
         (separable, Status.separable),
         (minimum.unresolved.any(), Status.unresolved),
         (~minimum.converged, Status.max_steps),
     )
-    status = data_status(minimum.counts, minimum.finite, otherwise=status)
+    counts = minimum.counts if counts is None else counts
+    status = data_status(counts, minimum.finite, otherwise=status)
     columns = xp.where(separable, minimum.separating[:-1], minimum.unresolved)
-    return conclude(model, minimum.loss, status, minimum.steps, columns)
+    return conclude(model, loss, status, minimum.steps, columns)

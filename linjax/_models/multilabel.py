@@ -10,9 +10,9 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from .._backend import attach, special, xp
+from .._backend import special, xp
 from .._convex.family import AbstractFamily, Derivatives, Scores, Start
-from .._convex.minimise import Task, minimise
+from .._convex.minimise import Task
 from .._core.model import (
     AbstractClassifier,
     AbstractModel,
@@ -154,12 +154,15 @@ class Multilabel(AbstractModel):
         sides = counts[:, active.argmax()]  # Both have rows, unless every label is constant.
         if self._shares_passes:
             start = mapped(lambda member: member._start[0], self.members) * active[:, None]
-            limits = options.max_steps, options.tol, self.members.use_bias
             family, l2, l1 = self._family(rows, active, keywords), keywords["l2"], keywords["l1"]
-            minimum = (options.minimise or minimise)(rows, Task(family, start, l2, l1, *limits))
-            model = replace(model, members=self.members._at(minimum.point[:, None]))
-            loss = attach(minimum.loss, lambda: model._loss(rows, own=own, **keywords))
-            return linear.concluded(model, minimum._replace(loss=loss, counts=sides))
+            return linear.solve_convex(
+                rows,
+                options,
+                Task(family, start, l2, l1, use_bias=self.members.use_bias),
+                lambda point: replace(model, members=self.members._at(point[:, None])),
+                lambda fitted: fitted._loss(rows, own=own, **keywords),
+                counts=sides,
+            )
         fits = self._each(rows, active, lambda m, r, o: m._solve(r, options, **keywords | o), own)
         return conclude(
             replace(model, members=ensemble.where_active(active, fits.model, self.members)),
