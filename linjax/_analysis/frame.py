@@ -52,7 +52,7 @@ class Frame(NamedTuple):
 
 
 def moments(rows: AbstractRows, l2: Any, use_bias: bool, need: Need) -> tuple[Sums, Whitening]:
-    """The rows' sums, and the whitening of `l2` plus their moments about the mean, or about 0."""
+    """The rows' sums, and the whitening of their covariance plus `l2`: about 0 if no bias."""
     rows = rows.densified() if use_bias else rows.densified().then(mirrored)
     sums = class_sums(rows, 1)
     return sums, whiten(rows, sums, Blend(0.0, l2), need)

@@ -5,7 +5,7 @@ from typing import Any
 from jaxtyping import Array, ArrayLike, Float
 
 from .._backend import dispatched, is_eager, xp
-from .._core.running import explain
+from .._core.running import raise_data_error
 from .._data.inputs import as_array, readable, require_shape, rows_of
 from .._data.limits import require_room
 from .._data.rows import Block
@@ -46,7 +46,7 @@ def _read(table: Any) -> Any:
     if not counts.size:
         raise ValueError(f"table has shape {counts.shape}, but must not be empty.")
     if is_eager():
-        explain(Schema(counts.shape[1], None, NON_NEGATIVE), rows_of(Block(counts)))
+        raise_data_error(Schema(counts.shape[1], None, NON_NEGATIVE), rows_of(Block(counts)))
         if not readable(counts).any():
             raise ValueError("Every count in the table is zero.")
     return counts

@@ -96,7 +96,7 @@ def _program(function: Callable[..., T], call: Boxed[Any]) -> Boxed[T]:
 
 
 def call_traced(function: Callable[..., T], *args: Any, **keywords: Any) -> T:
-    """`function(*args)` as one JAX program. The function and all but the arrays are its key."""
+    """`function(*args)` as one JAX program. It is cached by all that is not an array."""
     return _program(function, Boxed((args, keywords))).value
 
 

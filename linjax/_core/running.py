@@ -51,17 +51,17 @@ def report(solution: Solution[T], schema: Schema, rows: AbstractRows | None) -> 
     if rows is not None and hasattr(solution.model, "_named"):
         solution = dataclasses.replace(solution, model=solution.model._named(rows.names))  # pyright: ignore[reportAttributeAccessIssue]
     status = code(solution.status)
-    if isinstance(status, Tracer) or (gravest := np.asarray(status).max()) == code(
+    if isinstance(status, Tracer) or (worst_code := np.asarray(status).max()) == code(
         Status.converged
     ):
         return solution
-    if gravest > code(Status.separable):
-        explain(schema, rows)
+    if worst_code > code(Status.separable):
+        raise_data_error(schema, rows)
     return solution.check()
 
 
-def explain(schema: Schema, rows: AbstractRows | None) -> None:
-    """Raise the error for the first fault in the data, if it has values and has one."""
+def raise_data_error(schema: Schema, rows: AbstractRows | None) -> None:
+    """Raise `ValueError` for the first bad value in the data. Traced data is not searched."""
     if isinstance(rows, HostRows):
         refuse_bad_data(schema, rows.batches, numbered=rows.size is None)
     elif isinstance(rows, TracedRows):
@@ -90,8 +90,8 @@ def per_row(method: Callable[..., Any], model: Any, X: Any, *, offset: Any = Non
     rows = rows_of(Block(x, offset=offset), sparse=schema.sparse)
     call = map_on_mesh if isinstance(rows, TracedRows) else run
     values = call(_map_rows, rows, method, model, lead)  # pyright: ignore[reportArgumentType]
-    if schema.features != REALS and is_eager() and _has_gaps(values):
-        explain(Schema(width, None, schema.features), rows)
+    if schema.features != REALS and is_eager() and _has_nan(values):
+        raise_data_error(Schema(width, None, schema.features), rows)
     return values
 
 
@@ -111,7 +111,7 @@ def _map_rows(rows: AbstractRows, method: Callable[..., Any], model: Any, lead: 
     return values.reshape(lead + values.shape[1:])
 
 
-def _has_gaps(values: Any) -> bool:
+def _has_nan(values: Any) -> bool:
     """Whether some result is NaN, or the label -1 that stands for it."""
     values = readable(values)
     return bool((values < 0 if values.dtype.kind == "i" else values != values).any())

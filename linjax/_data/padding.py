@@ -11,7 +11,7 @@ from .rows import Block
 from .sparse import TracedSparse
 
 
-def power_of_two(count: int) -> int:
+def next_power_of_two(count: int) -> int:
     """The least power of two that is at least `count`."""
     return 1 << max(count - 1, 0).bit_length()
 

@@ -11,6 +11,9 @@ from .schema import Classes, Schema
 
 _SAMPLE_ROWS = 64
 _PIECE_ENTRIES = 1 << 22
+# In machine epsilons of a column's size: the least standard deviation that a fit can use, and the
+# least range of values that must first be rounded to `float_dtype`.
+_LEAST_DEVIATION, _LEAST_RANGE = 5, 64
 
 
 class Resolution:
@@ -35,18 +38,23 @@ class Resolution:
 
 
 class _Columns:
-    """A sample of the rows clears almost every column; the few that it doesn't are read whole."""
+    """The spread of each column. Only `candidates`, which a sample finds narrow, are read whole."""
 
     def __init__(self, name: str) -> None:
         self.name, self.narrows = name, False
-        self.doubtful: Any = True
+        self.candidates: Any = True
         self.anchor: Any = None
         self.sums: Any = 0
         self.extremes: Any = 0
         """Of the rows less `anchor`: their count, sum and sum of squares; and `-min` and `max`."""
 
     def add(self, x: Any, weight: np.ndarray | None) -> None:
-        if not isinstance(x, np.ndarray) or x.ndim != 2 or x.itemsize < 4 or self.doubtful is False:
+        if (
+            not isinstance(x, np.ndarray)
+            or x.ndim != 2
+            or x.itemsize < 4
+            or self.candidates is False
+        ):
             return
         limits = np.finfo(float_dtype())
         self.narrows |= x.itemsize >= limits.dtype.itemsize * (1 if x.dtype.kind in "iu" else 2)
@@ -55,15 +63,16 @@ class _Columns:
                 low, high = sample.min(0).astype(float), sample.max(0).astype(float)
                 size = np.maximum(-low, high)
                 # Two rows this far apart give spread enough, whatever the other rows are.
-                least = max(64, 8 * len(x) ** 0.5) * limits.eps * size + limits.tiny / limits.eps
-                self.doubtful &= (size != 0) & (high - low < least)
-            if np.any(self.doubtful):
+                least = max(_LEAST_RANGE, 8 * len(x) ** 0.5) * limits.eps * size
+                least = least + limits.tiny / limits.eps
+                self.candidates &= (size != 0) & (high - low < least)
+            if np.any(self.candidates):
                 self._read(x, weight)
             else:
-                self.doubtful = False
+                self.candidates = False
 
     def _read(self, x: np.ndarray, weight: np.ndarray | None) -> None:
-        columns = np.flatnonzero(np.broadcast_to(self.doubtful, x.shape[1]))
+        columns = np.flatnonzero(np.broadcast_to(self.candidates, x.shape[1]))
         step = max(_PIECE_ENTRIES // x.shape[1], 1)
         for piece in _live(x, weight, [slice(i, i + step) for i in range(0, len(x), step)]):
             self.anchor = piece[0].copy() if self.anchor is None else self.anchor
@@ -82,12 +91,17 @@ class _Columns:
         with np.errstate(all="ignore"):
             count, total, squares = self.sums
             span, size = self.extremes.sum(0), np.abs(self.anchor.astype(float))
-            lost = np.sqrt(squares / count - (total / count) ** 2) < 5 * limits.eps * size
-            lost |= span < self.narrows * (64 * limits.eps * size) + limits.tiny / limits.eps
+            lost = (
+                np.sqrt(squares / count - (total / count) ** 2)
+                < _LEAST_DEVIATION * limits.eps * size
+            )
+            lost |= (
+                span < self.narrows * (_LEAST_RANGE * limits.eps * size) + limits.tiny / limits.eps
+            )
         # Less than this is the input's own rounding, in a column that is meant to be constant.
         own = np.minimum(4 * np.finfo(float).eps * size, 0.5)
         varies = span > (own if self.narrows else 8 * limits.eps * size)
-        for column in np.flatnonzero(self.doubtful & varies & lost):
+        for column in np.flatnonzero(self.candidates & varies & lost):
             wider = ", or turn on float64 with jax.config.update('jax_enable_x64', True)"
             raise ValueError(
                 f"{self.name.format(column)} varies by {span[column]:.3g} around "
@@ -97,7 +111,7 @@ class _Columns:
 
 
 def _difference(values: np.ndarray, anchor: np.ndarray) -> np.ndarray:
-    """`values - anchor` as floats. Integers have more digits than those, so go by their halves."""
+    """`values - anchor` as floats. Integers are split at bit 16, so that none is rounded first."""
     if values.dtype.kind == "f" or anchor.dtype.kind == "f":
         return values.astype(float) - anchor
     (high, low), (anchor_high, anchor_low) = (

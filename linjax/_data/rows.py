@@ -27,7 +27,7 @@ STATIC = {"static": True}
 _QUICK_PRODUCT = 2**29
 # To factorise the Gram matrix of so few features costs no more than an iteration's products.
 _NARROW = 512
-# How many rows batches are taken to have.
+# The number of rows that cost estimates assume for batches, whose size is unknown.
 _MANY_ROWS = 2**20
 
 
@@ -67,7 +67,7 @@ def run_stages(stages: tuple[Stage, ...], block: Block) -> Block:
 
 
 def spread_over(size: int, count: int) -> np.ndarray:
-    """A position from each of `count` equal runs of rows, irregular so as to meet no period."""
+    """A position in each of `count` equal runs of rows, jittered in case the rows are periodic."""
     edges = np.linspace(0, size, min(count, size) + 1).astype(int)
     golden = np.arange(len(edges) - 1) * (5**0.5 - 1) / 2 % 1
     return edges[:-1] + (golden * np.diff(edges)).astype(int)

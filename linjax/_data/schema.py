@@ -167,7 +167,7 @@ class Schema:
 
 
 def _spoilt(weight: Any, valid: Any) -> Any:
-    """`weight` with NaN where not `valid`. A product, unlike `where`, spoils gradients too."""
+    """`weight` with NaN where not `valid`. Multiplying makes its gradient NaN too."""
     return (
         weight if known(valid.all()) else weight * xp.where(valid, 1, xp.nan).astype(weight.dtype)
     )

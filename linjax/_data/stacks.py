@@ -31,7 +31,7 @@ _BLOCK_ROWS = 4096
 
 
 def stack(items: Sequence[T]) -> T:
-    """Like pytrees of concrete arrays, as one with a leading axis."""
+    """Stack concrete pytrees of one structure along a new leading axis."""
     return jax.tree.map(lambda *leaves: np.array(leaves), *map(Boxed, items)).value
 
 
@@ -107,7 +107,7 @@ def _sources(needed: Any) -> Any:
 
 
 def runs(block: Block, width: int) -> list[Block]:
-    """A block in parts, for work that makes `width` numbers a row. A trace has one part."""
+    """Split a block, to bound the memory of `width` numbers a row. A trace keeps it whole."""
     size, most = block.x.shape[0], max(_RUN_ENTRIES // width, 1)
     if not is_eager() or size <= most:
         return [block]
@@ -116,7 +116,7 @@ def runs(block: Block, width: int) -> list[Block]:
 
 
 def counted(rows: Any, counts: Int[Array, " rows"], most: int | None = None) -> AbstractRows:
-    """Each row as many times as `counts` says. A trace gathers them, given the `most` there are."""
+    """The rows, each counted `counts` times. In a trace, `most` bounds how many are gathered."""
     if isinstance(rows, HostRows):
         index = np.flatnonzero(counts)
         return rows.pick(index if counts.dtype == bool else index.repeat(counts[index]))

@@ -13,14 +13,14 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._backend import dispatched, epsilon, xp
 from .._core.keywords import read_keywords
-from .._core.running import explain, report, run
+from .._core.running import raise_data_error, report, run
 from .._core.solution import Solution, Status, code, is_failure, status_counts
 from .._data.inputs import is_batches
 from .._data.rows import AbstractRows
 from .._display import Displayed, Table, abridged
 from .._models.perceptron import Perceptron
 from .folds import read_folds
-from .held_out import Scored, Search, score_folds, score_folds_by
+from .held_out import GridSearch, Scored, score_folds, score_folds_by
 from .path import keywords_at, strongest_first
 from .solve import Model, fit, read_options, require_model
 
@@ -129,7 +129,7 @@ def cross_validate(
     rows, fixed = model._read(X, y, sample_weight, keywords)
     points = _read_grid(model, {} if grid is None else grid, keywords)
     split = read_folds(folds, rows.data, key)
-    search = Search(_unlearnt(model), read_options(max_steps, tol), fixed, points)
+    search = GridSearch(_with_zero_start(model), read_options(max_steps, tol), fixed, points)
     if score is None:
         scored = run(score_folds, rows, search, split)
     else:
@@ -145,7 +145,7 @@ def cross_validate(
     return CrossValidation(points, loss, accuracy, best, solution, status, scores)
 
 
-def _unlearnt(model: Model) -> Model:
+def _with_zero_start(model: Model) -> Model:
     """A perceptron's fit depends on its start, which may have seen the held-out rows: zero it."""
 
     def is_perceptron(part: Any) -> bool:
@@ -202,7 +202,7 @@ def _report(status: Status, model: Any, rows: AbstractRows) -> None:
         return
     codes = np.asarray(code(status))
     if is_failure(jax.device_get(status)).any():
-        explain(model._schema, rows)
+        raise_data_error(model._schema, rows)
     if (lacking := np.argwhere(codes == code(Status.too_few_classes))).size:
         raise ValueError(
             f"Without fold {lacking[0, 1]}, fewer than two classes have rows. Give folds a count, "

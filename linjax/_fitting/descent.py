@@ -155,7 +155,7 @@ def _stretch(
     first: Array,
     last: Array | None,
 ) -> Descent:
-    """Some steps. Before the `first` the optimiser starts, and after the `last` is the slope."""
+    """A run of steps. The `first` run starts the optimiser; the `last` also gives the gradient."""
     step = _stepper(feed, objective, optimizer)
 
     def body(i: Array, carry: tuple[TrainState, Array]) -> tuple[TrainState, Array]:
@@ -194,13 +194,13 @@ def _from_host(
             state, done = end.state, done + count
             if count:
                 show(done, history[done - 1])
-            if last or (np.isnan(history[done - 1]) and _is_lost(state)):
+            if last or (np.isnan(history[done - 1]) and _has_diverged(state)):
                 break
     assert end is not None
     slope = end.slope or _slope(feed, objective, end.parameters)
     return Descent(state, history, end.parameters, slope)
 
 
-def _is_lost(state: TrainState) -> bool:
+def _has_diverged(state: TrainState) -> bool:
     """A NaN loss alone isn't the end: an optimiser may skip that step."""
     return any(np.isnan(leaf).any() for leaf in jax.tree.leaves(state.parameters))

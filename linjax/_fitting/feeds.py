@@ -20,7 +20,7 @@ from .._backend import compiled, float_dtype, scan, xp
 from .._core.running import run
 from .._data.design import is_sparse
 from .._data.host import HostRows
-from .._data.padding import padded, power_of_two
+from .._data.padding import next_power_of_two, padded
 from .._data.rows import AbstractRows, Block, add
 from .._data.schema import Schema
 from .._data.traced import TracedRows
@@ -186,8 +186,8 @@ def _entries(block: Block) -> int:
 
 
 def _streamed(rows: HostRows, batch: Block, length: int | None, entries: int) -> TracedRows:
-    """A batch in one of very few shapes, since each compiles the loop again."""
-    return _traced(rows, padded(batch, length, power_of_two(max(entries, _entries(batch)))))
+    """A batch padded to one of a few shapes, since each new shape compiles the loop again."""
+    return _traced(rows, padded(batch, length, next_power_of_two(max(entries, _entries(batch)))))
 
 
 def _from_host(rows: HostRows, total: Any, batch_size: int, key: Any, own: bool) -> Streamed:

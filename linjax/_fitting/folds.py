@@ -110,7 +110,7 @@ def _from_names(given: np.ndarray, live: Bool[np.ndarray, " rows"]) -> Partition
 
 
 def _from_splits(splits: Any, live: Bool[np.ndarray, " rows"]) -> Folds:
-    """A partition is recognised, since its folds can share their moments."""
+    """Folds from `(train, test)` pairs: a `Partition` if they form one, as it shares moments."""
     sides: tuple[list, list] = [], []
     for fold, split in enumerate(splits):
         if not isinstance(split, list | tuple) or len(split) != 2:

@@ -44,7 +44,7 @@ class Scored(NamedTuple):
     status: Status
 
 
-class Search(NamedTuple):
+class GridSearch(NamedTuple):
     """The fits to make: the first arguments of `fits_along` after the rows."""
 
     model: Any
@@ -53,12 +53,12 @@ class Search(NamedTuple):
     grid: Grid
 
     @property
-    def goes_by_loss(self) -> bool:
+    def is_scored_by_loss(self) -> bool:
         """Whether the points share one loss, and it measures predictions, as a density doesn't."""
         return self.grid.keys() <= PENALTIES and not has_part(self.model, AbstractPriorClassifier)
 
 
-def score_folds(rows: AbstractRows, search: Search, folds: Folds) -> Scored:
+def score_folds(rows: AbstractRows, search: GridSearch, folds: Folds) -> Scored:
     """The `(folds, points)` scores."""
     model = search.model
     if isinstance(model, BasisExpansion):
@@ -77,7 +77,7 @@ def score_folds(rows: AbstractRows, search: Search, folds: Folds) -> Scored:
     )
 
 
-def _can_share(rows: AbstractRows, search: Search, folds: Folds) -> bool:
+def _can_share(rows: AbstractRows, search: GridSearch, folds: Folds) -> bool:
     """Whether every fit is a formula of the other folds' moments, and there is room for those."""
     model, width = search.model, rows.width
     if not isinstance(folds, Partition) or not shares_sums(rows, model, search.fixed, search.grid):
@@ -87,7 +87,7 @@ def _can_share(rows: AbstractRows, search: Search, folds: Folds) -> bool:
 
 
 def _complements(parts: Sums) -> Sums:
-    """For each of a stack of sums, all the others merged.
+    """For each fold's sums in a stack, the merged sums of all the other folds.
 
     Taking one away from the total would cancel, so those before it merge with those after it.
     """
@@ -102,7 +102,7 @@ def _complements(parts: Sums) -> Sums:
 
 def _fold(
     rows: AbstractRows,
-    search: Search,
+    search: GridSearch,
     folds: Folds,
     fold: Any,
     training_sums: Sums | None = None,
@@ -132,7 +132,7 @@ def _fold(
 
     loss = each(held, loss_of, (fits.model, search.grid))
     accuracy = xp.where(is_failure(fits.status), xp.nan, accuracies(held, fits.model))
-    score = empty - loss if search.goes_by_loss else accuracy
+    score = empty - loss if search.is_scored_by_loss else accuracy
     return Scored(loss + empty, accuracy, score, fits.status), fits.model, seen
 
 
@@ -149,7 +149,9 @@ def _unpenalised_loss(model: Any, rows: AbstractRows, keywords: dict[str, Any]) 
     return model._loss(rows, **model._resolve(rows, zeros))
 
 
-def score_folds_by(score: Callable[..., Any], rows: Any, search: Search, folds: Folds) -> Scored:
+def score_folds_by(
+    score: Callable[..., Any], rows: Any, search: GridSearch, folds: Folds
+) -> Scored:
     """`score_folds` with a user's `score`, which gets arrays with values if the call is eager."""
 
     def one_fold(fold: Any) -> Scored:

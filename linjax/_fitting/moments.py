@@ -12,7 +12,7 @@ from .._backend import (
     xp,
 )
 from .._core.model import require_choice, require_count
-from .._core.running import explain, run
+from .._core.running import raise_data_error, run
 from .._data.inputs import as_design, read_rows, require_shape
 from .._data.names import Names, column_names, listed
 from .._data.rows import AbstractRows
@@ -67,7 +67,7 @@ class Moments(eqx.Module):
         rows = read_rows(schema, x, y, sample_weight)
         sums = run(_measure, rows, classes, scatter)
         if is_eager() and not (np.isfinite(sums.counts).all() and np.isfinite(sums.residual).all()):
-            explain(schema, rows)
+            raise_data_error(schema, rows)
         return cls(sums, scatter, column_names(X))
 
     def __add__(self, other: "Moments") -> "Moments":

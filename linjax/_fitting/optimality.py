@@ -29,10 +29,14 @@ from .objective import Objective, has_own_loss
 _WIDEST = 4096
 _CONJUGATE_STEPS = 50
 # The gradient is plainly not zero if `sum |parameter * gradient|` is over this share of the loss.
-_LEVEL = 1e-2
+_LARGE_GRADIENT = 1e-2
+# A loss may exceed its minimum by this many roundings, or in float64 by this share of itself.
+_ROUNDINGS, _LEAST_SHARE = 32, 1e-9
+# A smaller loss gets the tolerance of this one, since its minimum may be 0.
+_SMALL_LOSS = 0.1
 
 
-def judge(
+def trained_status(
     rows: AbstractRows,
     feed: Feed,
     objective: Objective,
@@ -44,22 +48,24 @@ def judge(
 ) -> Status:
     """The status of the trained `model`. `whole` says that its usual parameters were trained."""
     built_in, keywords = not has_own_loss(model), objective.keywords
-    if built_in and _holds(model, lambda part: isinstance(part, Perceptron)):
+    if built_in and _contains(model, lambda part: isinstance(part, Perceptron)):
         return run(_by_mistakes, rows, model, keywords)
     parameters, gradient = jax.tree.map(xp.asarray, (end.parameters, end.slope[1]))
 
     def look_further() -> Status:
         narrow = all(max(a.shape, default=1) <= _WIDEST for a in jax.tree.leaves(parameters))
-        if built_in and whole and narrow and not _holds(model, _learns_features):
+        if built_in and whole and narrow and not _contains(model, _learns_features):
             return run(_by_solving, rows, model, keywords, loss)
         product = Partial(Objective.curvature, objective, end.parameters)
         return _by_curvature(lambda v: feed.mean(Partial(product, v)), gradient, loss)
 
     change = _dot(*jax.tree.map(xp.abs, (parameters, gradient)))
-    return when(change <= _LEVEL * xp.maximum(xp.abs(loss), 1), look_further, Status.max_steps)
+    return when(
+        change <= _LARGE_GRADIENT * xp.maximum(xp.abs(loss), 1), look_further, Status.max_steps
+    )
 
 
-def _holds(model: AbstractModel, test: Callable[[Any], bool]) -> bool:
+def _contains(model: AbstractModel, test: Callable[[Any], bool]) -> bool:
     """Whether the model, or any model within it, passes `test`."""
     return any(map(test, jax.tree.leaves(model, is_leaf=test)))
 
@@ -71,9 +77,9 @@ def _learns_features(part: Any) -> bool:
     return isinstance(part, BasisExpansion) and part.train_basis
 
 
-def _allowance(loss: Array) -> Float[Array, ""]:
+def _tolerance(loss: Array) -> Float[Array, ""]:
     """How far a loss may be above its minimum."""
-    return max(32 * epsilon(), 1e-9) * xp.maximum(xp.abs(loss), 0.1)
+    return max(_ROUNDINGS * epsilon(), _LEAST_SHARE) * xp.maximum(xp.abs(loss), _SMALL_LOSS)
 
 
 def _by_mistakes(rows: AbstractRows, model: AbstractModel, keywords: dict[str, Any]) -> Status:
@@ -85,7 +91,7 @@ def _by_solving(
     rows: AbstractRows, model: AbstractModel, keywords: dict[str, Any], loss: Array
 ) -> Status:
     best = model._solve(rows, Options(), **keywords)
-    near = loss - best.model._loss(rows, **keywords) <= _allowance(loss)
+    near = loss - best.model._loss(rows, **keywords) <= _tolerance(loss)
     return first_of(
         (code(best.status) == code(Status.separable), Status.separable),
         (near & (code(best.status) == code(Status.converged)), Status.converged),
@@ -93,8 +99,8 @@ def _by_solving(
     )
 
 
-class _Search(NamedTuple):
-    """`spare` is the allowance, less the gain found so far."""
+class _Iterate(NamedTuple):
+    """The state of conjugate gradients. `spare` is the tolerance less the gain found so far."""
 
     residual: PyTree
     direction: PyTree
@@ -108,8 +114,8 @@ def _by_curvature(
 ) -> Status:
     """Find the gain of a Newton step, `g' H^-1 g / 2`, by conjugate gradients."""
 
-    def step(search: _Search) -> _Search:
-        residual, direction, spare, steps, _ = search
+    def step(state: _Iterate) -> _Iterate:
+        residual, direction, spare, steps, _ = state
         # The damping keeps rounding errors in a flat direction from counting as a gain.
         product = _plus(hessian_times(direction), epsilon(), direction)
         curvature, before = _dot(direction, product), _dot(residual, residual)
@@ -118,10 +124,12 @@ def _by_curvature(
         after, spare = _dot(residual, residual), spare - length * before / 2
         more = (spare >= 0) & (curvature > 0) & (after > epsilon() * spare)
         direction = _plus(residual, after / positive_or_one(before), direction)
-        return _Search(residual, direction, spare, steps + 1, more & (steps + 1 < _CONJUGATE_STEPS))
+        return _Iterate(
+            residual, direction, spare, steps + 1, more & (steps + 1 < _CONJUGATE_STEPS)
+        )
 
-    start = _Search(gradient, gradient, _allowance(loss), xp.int32(0), xp.asarray(True))
-    spare = loop(lambda search: search.more, step, start).spare
+    start = _Iterate(gradient, gradient, _tolerance(loss), xp.int32(0), xp.asarray(True))
+    spare = loop(lambda state: state.more, step, start).spare
     return first_of((spare >= 0, Status.converged), otherwise=Status.max_steps)
 
 

@@ -128,7 +128,7 @@ def moving(iterate: PyTree) -> PyTree:
 
 
 def _states(state: optax.OptState, kind: type) -> list[Any]:
-    """The states of one kind, wherever a chain or a wrapper holds them."""
+    """The states of type `kind`, wherever a chain or a wrapper holds them."""
     leaves = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
     return [leaf for leaf in leaves if isinstance(leaf, kind)]
 

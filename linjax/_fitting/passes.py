@@ -30,7 +30,7 @@ class _WatchedRows(HostRows):
 
 
 @contextlib.contextmanager
-def watched(rows: AbstractRows, progress: bool) -> Iterator[AbstractRows]:
+def with_progress_bar(rows: AbstractRows, progress: bool) -> Iterator[AbstractRows]:
     """`rows` with a bar, if one is wanted. A fit that is one compiled program has none to show."""
     if not (progress and isinstance(rows, HostRows)):
         yield rows

@@ -24,7 +24,7 @@ from .._models.least_squares import LeastSquaresClassifier
 from .._numerics.guarded import positive_or_one
 from .._numerics.moments import Sums, class_sums
 from .moments import Moments
-from .passes import watched
+from .passes import with_progress_bar
 from .solve import fit, read_options, require_model, solve, with_keywords_checked
 
 Model = TypeVar("Model", bound=AbstractModel)
@@ -90,7 +90,7 @@ def path(
     count = _AUTO_POINTS if values is None else len(values)
     size = sum(np.size(leaf) for leaf in jax.tree.leaves(model))
     require_room("The path's models", (count, size), "Give fewer values, or keep fewer columns.")
-    with watched(rows, progress) as shown:
+    with with_progress_bar(rows, progress) as shown:
         solution = run(_path, shown, model, read_options(max_steps, tol), fixed, name, values)
     return report(solution, model._schema, rows)
 

@@ -12,7 +12,7 @@ from .._core.running import report, run
 from .._core.solution import Solution, Status, conclude, first_of
 from .._data.rows import AbstractRows
 from .moments import Moments
-from .passes import watched
+from .passes import with_progress_bar
 
 Model = TypeVar("Model", bound=AbstractModel)
 
@@ -60,7 +60,7 @@ def solve(
             raise TypeError("Moments already hold the labels and weights: pass neither.")
         return report(_solve_moments(model, X, keywords), model._schema, None)
     rows, checked = model._read(X, y, sample_weight, keywords)
-    with watched(rows, progress) as shown:
+    with with_progress_bar(rows, progress) as shown:
         solution = run(fit, shown, model, read_options(max_steps, tol), checked)
     return report(solution, model._schema, rows)
 
@@ -124,7 +124,7 @@ def _solve_moments(model: Model, moments: Moments, keywords: dict[str, Any]) -> 
     if moments.scatter not in (model._scatter, "per_class"):
         raise ValueError(f'{name} needs Moments.of(..., scatter="{model._scatter}").')
     expected = (getattr(model, "num_classes", None), model._schema.width)
-    if moments._sums.anchor.shape != expected:
+    if (shape := moments._sums.anchor.shape) != expected:
         shape = moments._sums.anchor.shape
         raise ValueError(f"The moments have (classes, features) {shape}, but the model {expected}.")
     return _from_moments(model._named(moments._names), moments, checked)

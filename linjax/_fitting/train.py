@@ -15,7 +15,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 from .._backend import as_result, attach, float_dtype, known, on_host, stop_gradient, when, xp
 from .._core.keywords import in_range
 from .._core.model import AbstractModel, replace, require_count
-from .._core.running import explain, report, run
+from .._core.running import raise_data_error, report, run
 from .._core.solution import (
     ConvergenceWarning,
     Solution,
@@ -36,7 +36,7 @@ from .descent import TrainState, descend
 from .feeds import feed_of
 from .moments import Moments
 from .objective import ANY_ROWS, Objective, has_own_loss, read_own, takes_key
-from .optimality import judge
+from .optimality import trained_status
 from .optimizers import Optimizer
 from .progress import new_bar
 
@@ -225,7 +225,7 @@ def _train(
     feed, found = feed_of(rows, schema, plan.batch_size, plan.key, own=own)
     data = found.status()
     if known(is_failure(data)):
-        explain(schema, rows)  # At once, and not after all the steps.
+        raise_data_error(schema, rows)  # At once, and not after all the steps.
         raise ValueError(Status[data])
 
     parameters, frozen = eqx.partition(model, plan.trained)
@@ -251,7 +251,7 @@ def _train(
 
     # The verdict has no derivative, and the model doesn't wait for it: unused, it isn't compiled.
     evidence = stop_gradient((rows, feed, objective, end, model, loss))
-    status = when(~is_failure(status), lambda: judge(*evidence, whole=plan.whole), status)
+    status = when(~is_failure(status), lambda: trained_status(*evidence, whole=plan.whole), status)
     return dataclasses.replace(solution, status=status, history=end.history, state=end.state)
 
 
@@ -277,7 +277,7 @@ def _report(
     status = code(solution.status)
     status = None if isinstance(status, Tracer) else int(status)
     if status == code(Status.diverged):
-        explain(schema, rows)
+        raise_data_error(schema, rows)
         finite = np.append(np.isfinite(np.asarray(jax.lax.stop_gradient(solution.history))), False)
         step = (0 if resumed is None else int(resumed.step)) + int(finite.argmin())
         raise ValueError(

@@ -1,12 +1,10 @@
-"""One cheap pass that judges the data, for the fits that take no moments."""
+"""One cheap pass that checks the data, for fits that compute no moments."""
 
 from typing import NamedTuple
 
 from jaxtyping import Array, Float
 
-from .._backend import (
-    xp,
-)
+from .._backend import xp
 from .._core.solution import Status, data_status
 from .._data.design import finite_rows
 from .._data.rows import AbstractRows, Block

@@ -20,6 +20,8 @@ Matrices = Float[Array, "groups features features"]
 
 # A spread of up to this many machine epsilons of the values may be their rounding error.
 ROUNDINGS = 4
+# The least within-class spread, in machine epsilons of the total: well clear of rounding errors.
+_FLOOR_ROUNDINGS = 128
 
 
 def variance_floor() -> float:
@@ -27,7 +29,7 @@ def variance_floor() -> float:
 
     A column that is constant in each class then separates them, with finite weights.
     """
-    return (128 * epsilon()) ** 2
+    return (_FLOOR_ROUNDINGS * epsilon()) ** 2
 
 
 class Blend(NamedTuple):

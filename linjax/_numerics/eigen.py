@@ -9,6 +9,9 @@ from .._backend import custom_jvp, epsilon, linalg, xp
 
 Spectrum = tuple[Float[Array, " size"], Float[Array, "size size"]]
 
+# Eigenvalues that differ by at most this many roundings are taken to be equal.
+_TIE_ROUNDINGS = 64
+
 
 def _tangent(spectrum: Spectrum, change: Float[Array, "size size"]) -> Spectrum:
     """The change of a spectrum when its matrix changes by `change`, given in its eigenvectors.
@@ -18,7 +21,7 @@ def _tangent(spectrum: Spectrum, change: Float[Array, "size size"]) -> Spectrum:
     values, vectors = spectrum
     gap = values - values[:, None]
     size = xp.abs(values) + xp.abs(values)[:, None]
-    tied = xp.abs(gap) <= 64 * epsilon() * (size + epsilon() * xp.abs(values).max())
+    tied = xp.abs(gap) <= _TIE_ROUNDINGS * epsilon() * (size + epsilon() * xp.abs(values).max())
     return xp.diagonal(change), vectors @ (xp.where(tied, 0, 1 / xp.where(tied, 1, gap)) * change)
 
 

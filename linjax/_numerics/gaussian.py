@@ -87,7 +87,7 @@ class Support(NamedTuple):
         return weights - ((weights * self.unit) @ self.dropped) / self.unit
 
     def without_null(self, differences: Vectors) -> Vectors:
-        """Remove the unit variance that stands in for none."""
+        """Remove the unit variance that was added in the null directions."""
         return differences - ((differences / self.unit) @ self.null) * self.unit
 
 
@@ -185,7 +185,7 @@ class Precision(eqx.Module):
         return unit, ((self._factors * unit) ** 2).sum(1) * (diagonal(self.support.dropped) != 1)
 
     def filler_trace(self) -> Float[Array, " groups"]:
-        """The trace of its product with the unit variance that stands in for none."""
+        """The trace of its product with the unit variance added in the null directions."""
         return (((self._factors * self.support.unit) @ self.support.null) ** 2).sum((1, 2))
 
 

@@ -35,7 +35,7 @@ _MODERATE = 2.0**30
 _NEAR_ZERO = 2
 # Up to this share of stored entries, a sparse Gram matrix is quicker than BLAS's dense one.
 _SPARSE_SHARE = 1 / 16
-# Among many rows, so few give a rough standard deviation for far less than centring costs.
+# In a block of `_MANY_ROWS` or more, `_FEW_ROWS` estimate the spread, to see if centring is needed.
 _FEW_ROWS, _MANY_ROWS = 32, 1024
 
 

@@ -38,7 +38,7 @@ class NullSpace(NamedTuple):
 
     Attributes:
         null: The orthogonal projector on them.
-        keep: Takes from a row what the limit as `l2` goes to 0 would ignore.
+        keep: Removes the part of a row that the minimum-norm solution ignores.
         unresolved: The columns in a difference that matters, but that rounding hides.
     """
 
@@ -66,14 +66,16 @@ def unresolved_constants(sums: Sums, scale: Array, constant: Array) -> Bool[Arra
     sums = stop_gradient(sums)
     center, means = sums.centred()
     variances = (sums.spread() / scale) ** 2 + sums.priors @ (means / scale) ** 2
-    labelled = _is_significant(right_sides(sums, scale), variances, sums.total_weight)
-    labelled &= variances > (_ONE_ROUNDING * epsilon() * center / scale) ** 2
-    return constant & (labelled | (xp.sqrt(variances) * scale >= 1))
+    predictive = _is_significant(right_sides(sums, scale), variances, sums.total_weight)
+    predictive &= variances > (_ONE_ROUNDING * epsilon() * center / scale) ** 2
+    return constant & (predictive | (xp.sqrt(variances) * scale >= 1))
 
 
 def rounding_noise(residuals: Residuals, variances: Array) -> tuple[Array, Array, Array]:
-    """For each feature, as variances: the noise in its values and in sums over the columns; the
-    part of that which doesn't come of its offset; and one rounding of its offset to `float_dtype`.
+    """Three variances of rounding error, for each feature.
+
+    They are: all the noise in its values and in sums over the columns; the part of that which is
+    not due to its mean; and the error of rounding its mean once to `float_dtype`.
     """
     rows, sums, scale = residuals
     center = sums.centred()[0] / scale
@@ -98,29 +100,33 @@ def null_space(residuals: Residuals, ridge: Matrix, constants: NullSpace) -> Nul
     directions = refine(residuals._replace(sums=merged), noisy, xp.argsort(-scale, stable=True))[0]
 
     # Each direction has variance 1, of which the noise, the ridge and the rows have a share.
-    shaken = row_inflations(directions, noise)
-    held = ((directions @ (ridge + constants.null)) * directions).sum(1)
-    spread = 1 - shaken - held
+    noise_share = row_inflations(directions, noise)
+    ridge_share = ((directions @ (ridge + constants.null)) * directions).sum(1)
+    spread = 1 - noise_share - ridge_share
     size = sums.total_weight if rows.size is None else rows.size
-    labelled = _is_significant(right_sides(sums, scale) @ directions.T, spread, size)
+    predictive = _is_significant(right_sides(sums, scale) @ directions.T, spread, size)
     rounded = row_inflations(directions, one_rounding)
     # Wider floats may hold values that were once rounded to `float_dtype`.
-    is_null = (shaken > spread + _HARMLESS_SHARE * epsilon()) | ((1 - shaken < rounded) & ~labelled)
+    is_null = (noise_share > spread + _HARMLESS_SHARE * epsilon()) | (
+        (1 - noise_share < rounded) & ~predictive
+    )
     hidden = (
-        is_null & labelled & (spread > rounded + ROUNDINGS**2 * row_inflations(directions, own))
+        is_null & predictive & (spread > rounded + ROUNDINGS**2 * row_inflations(directions, own))
     )
 
     def found() -> NullSpace:
         parts = xp.abs(directions * varying)
         involved = parts > _NEGLIGIBLE * parts.max(1, keepdims=True)
-        extreme = (shaken > _VISIBLE_SHARE) & _only_in_extremes(rows, directions / scale, involved)
+        extreme = (noise_share > _VISIBLE_SHARE) & _only_in_extremes(
+            rows, directions / scale, involved
+        )
         null, keep = _projectors(xp.where(is_null[:, None], directions * varying, 0), scale)
         unresolved = (involved & (hidden | extreme)[:, None]).any(0)
         return NullSpace(
             constants.null + null, constants.keep @ keep, constants.unresolved | unresolved
         )
 
-    return when((is_null | (shaken > _VISIBLE_SHARE)).any(), found, constants)
+    return when((is_null | (noise_share > _VISIBLE_SHARE)).any(), found, constants)
 
 
 def _only_in_extremes(

@@ -44,7 +44,7 @@ class Residuals(NamedTuple):
 def refine(
     residuals: Residuals, covariance: Covariance, order: Int[Array, " features"]
 ) -> Matrices:
-    """Whiten each matrix, measure what is left of it on the rows, and repeat until little is.
+    """Whiten each covariance, measure it again on the whitened rows, and repeat until near `I`.
 
     The factors are lower-triangular when the features are taken in the given `order`.
     """

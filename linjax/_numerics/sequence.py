@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int
 
 from .._backend import WORKERS, float_dtype, in_threads, xp
 from .._data.host import HostRows
-from .._data.padding import extended, power_of_two
+from .._data.padding import extended, next_power_of_two
 from .._data.rows import AbstractRows, Block, add
 from .._data.traced import TracedRows
 from .shuffle import shuffled
@@ -136,7 +136,7 @@ def _visits(weight: Float[Array, " rows"]) -> tuple[Int[Array, " rows"], Float[A
 
 def _length(width: int) -> int:
     """The rows in a dense block."""
-    return min(max(_BLOCK_ENTRIES // power_of_two(width), 1), _MOST_ROWS)
+    return min(max(_BLOCK_ENTRIES // next_power_of_two(width), 1), _MOST_ROWS)
 
 
 def _traced_epoch(rows: TracedRows, step: Step[T], shuffle: bool) -> Callable[[T], T]:
@@ -194,13 +194,13 @@ def _in_order(rows: HostRows, shuffle: bool) -> HostRows:
 def _blocks(ordered: HostRows, size: int) -> Iterator[tuple[Block, Any]]:
     """The visits to `size` rows as blocks on the device, each with its number of real rows."""
     visits = len(ordered.data.x)
-    length = power_of_two(size) if ordered.sparse else _length(ordered.width)
+    length = next_power_of_two(size) if ordered.sparse else _length(ordered.width)
 
     def load(start: int) -> tuple[Block, Any]:
         index = np.arange(start, min(start + length, visits))
         x, y, weight, _ = ordered.pick(index).whole()
         if ordered.sparse:
-            room, edges = power_of_two(len(x.entries)), x.matrix.indptr
+            room, edges = next_power_of_two(len(x.entries)), x.matrix.indptr
             entries, column = extended(x.entries, room), extended(x.matrix.indices, room)
             x = SparseRows(
                 entries, column, extended(edges[:-1], length), extended(edges[1:], length)

@@ -122,7 +122,7 @@ def _whiten(rows: Any, sums: Sums, blend: Blend, need: Need) -> Whitening:
 def _excess_error(
     sums: Sums, scale: Array, matrices: Matrices, factor: Matrices, need: Need, precision: float
 ) -> Float[Array, ""]:
-    """How far one pass's rounding errors move a score, over how far a second pass would leave it.
+    """The estimated rounding error of a score after one pass, divided by that after two.
 
     An error `E` of relative size `eps` in a matrix `C` moves the score of `x` by `x' C^-1 E w`.
     The numbers in this estimate are fitted to the errors that the accuracy tests measure.

@@ -143,7 +143,7 @@ def ridge(
 
 
 def _by_kernel(rows: Centred, targets: Array, l2: Array) -> tuple[_Dual, Array]:
-    """Solve the dual problem by Cholesky, and say whether its conditioning forbade that."""
+    """Solve the dual problem by Cholesky, and say whether it was too ill-conditioned for that."""
     kernel = xp.asarray(gram(rows.design.T), float)
     typical = diagonal(kernel).max() + l2
     kernel += typical * xp.outer(rows.roots, rows.roots)
