@@ -107,26 +107,24 @@ def null_space(residuals: Residuals, ridge: Matrix, constants: NullSpace) -> Nul
     predictive = _is_significant(right_sides(sums, scale) @ directions.T, spread, size)
     rounded = row_inflations(directions, one_rounding)
     # Wider floats may hold values that were once rounded to `float_dtype`.
-    is_null = (noise_share > spread + _HARMLESS_SHARE * epsilon()) | (
-        (1 - noise_share < rounded) & ~predictive
-    )
+    is_null = noise_share > spread + _HARMLESS_SHARE * epsilon()
+    is_null = is_null | ((1 - noise_share < rounded) & ~predictive)
     hidden = (
         is_null & predictive & (spread > rounded + ROUNDINGS**2 * row_inflations(directions, own))
     )
+    visible = noise_share > _VISIBLE_SHARE
 
     def found() -> NullSpace:
         parts = xp.abs(directions * varying)
         involved = parts > _NEGLIGIBLE * parts.max(1, keepdims=True)
-        extreme = (noise_share > _VISIBLE_SHARE) & _only_in_extremes(
-            rows, directions / scale, involved
-        )
+        extreme = visible & _only_in_extremes(rows, directions / scale, involved)
         null, keep = _projectors(xp.where(is_null[:, None], directions * varying, 0), scale)
         unresolved = (involved & (hidden | extreme)[:, None]).any(0)
         return NullSpace(
             constants.null + null, constants.keep @ keep, constants.unresolved | unresolved
         )
 
-    return when((is_null | (noise_share > _VISIBLE_SHARE)).any(), found, constants)
+    return when((is_null | visible).any(), found, constants)
 
 
 def _only_in_extremes(
