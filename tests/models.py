@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import optax
 from data import blobs
+from scipy.special import softmax
 
 import linjax as lj
 
@@ -47,6 +48,8 @@ class Case:
             return np.asarray(model.predict_proba(X))
         if isinstance(model, lj.CorrespondenceAnalysis):
             return np.asarray(model.row_coordinates(X))
+        if getattr(model, "row_loss", None) is _CROSS_ENTROPY:
+            return softmax(np.asarray(model(X)), 1)
         return np.asarray(model(X) if callable(model) else model.transform(X))
 
 
@@ -68,6 +71,7 @@ CASES = {
     "qda": _case(lj.QuadraticDiscriminantAnalysis, 4, 3, fit=L2 | {"pooling": 0.3}),
     "gaussian_bayes": _case(lj.GaussianNaiveBayes, 4, 3, fit=L2),
     "bernoulli_bayes": _case(lj.BernoulliNaiveBayes, 4, 3, data=BITS, fit={"smoothing": 2.0}),
+    "multinomial_bayes": _case(lj.MultinomialNaiveBayes, 4, 3, data=BITS, fit={"smoothing": 2.0}),
     "poisson": _case(lj.GLM, 4, family="poisson", data=COUNTS, fit=L2),
     "squared_hinge": _case(lj.LinearClassifier, 4, 3, row_loss=lj.losses.squared_hinge, fit=L2),
     "own_loss": _case(lj.LinearClassifier, 4, 3, row_loss=_CROSS_ENTROPY, fit=L2),

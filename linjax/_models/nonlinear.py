@@ -166,6 +166,8 @@ class NonlinearDiscriminant(AbstractClassifier):
 
     def _trainable(self) -> Any:
         frozen = jax.tree.map(lambda _: False, self)
+        if isinstance(self.classifier, AbstractModel):
+            return replace(frozen, classifier=self.classifier._trainable())
         return replace(frozen, classifier=self._unwrapped(self._model._trainable()))
 
     # The exact solution
