@@ -35,8 +35,10 @@ _RETREAT = 0.3
 _GROWTH = 4
 # Far from the optimum, a system is solved until this share of its gain is left.
 _FORCING = 0.2
-# While a step promises this share of the loss, the curvature soon changes, so few products pay.
-_EARLY = 0.03
+# While a step promises this share of the loss, the curvature soon changes, so few products pay;
+# a few more are allowed after each so many steps. Among very many classes, each has so few rows
+# that an exact step overshoots until much later.
+_EARLY, _EARLY_AMONG_MANY = (0.03, 1), (1e-4, 12)
 # While a row escapes, the decrement falls by about e at a step, and never by this much.
 _SETTLING = 30
 # After a step whose decrement is under this share of the loss, the next may be the last.
@@ -354,8 +356,10 @@ def _newton_step(
     most = limits.patience or _MOST_PRODUCTS
     if hessian.sees_correlations:  # Rather than go on for long with a stale one, measure it again.
         most = xp.where(fresh, most, hessian.cost / 2 + 2 * _FEW_PRODUCTS)
-    early = (size > _EARLY * loss) & (not problem.family.quadratic)
-    most = xp.where(early, xp.minimum(most, _FEW_PRODUCTS * (state.steps + 1)), most)
+    crowded = isinstance(hessian, Factored) and hessian.centers is not None
+    share, steps = _EARLY_AMONG_MANY if crowded else _EARLY
+    early = (size > share * loss) & (not problem.family.quadratic)
+    most = xp.where(early, xp.minimum(most, _FEW_PRODUCTS * (state.steps // steps + 1)), most)
     step, products, solved = conjugate_gradients(
         times, precondition, right, unsolved, most * wanted, first
     )
