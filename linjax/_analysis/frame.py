@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 from jaxtyping import Array, Float
 
 from .._backend import xp
-from .._convex.preparation import _mirrored as mirrored
 from .._core.solution import Solution, conclude, sums_status, whitening_status
 from .._data.design import project
-from .._data.rows import AbstractRows
+from .._data.rows import AbstractRows, mirrored
 from .._numerics.cholesky import diagonal, diagonal_matrix
 from .._numerics.covariance import Blend
 from .._numerics.moments import Sums, class_sums

@@ -14,12 +14,12 @@ from .family import Point
 from .minimise import Minimum, is_imprecise, limits_of, minimise, search
 from .preparation import Prepared, Task, with_origin
 
-# The rank of the rows is judged beside the ridge, so again once that has changed so many times.
+# The rank of the rows is judged beside the ridge, so again once `l2` changes by this factor.
 _DRIFT = 1e4
 # Where whitening is possible, a system may take this many products without it.
-_PATIENCE = 50
-# A penalty that no slope reaches.
-_OVERWHELMING = 1e30
+_MAX_PRODUCTS = 50
+# A penalty above any slope, so that every weight is zero.
+_HUGE_L1 = 1e30
 
 
 class Continuation:
@@ -44,7 +44,9 @@ class Continuation:
     ) -> tuple[Prepared, newton.State]:
         l2, l1 = task.penalties()
         strength = l2 if l1 is None else l2 + l1
-        found = self._continued(task, factored, strength) if self._serves(task, factored) else None
+        found = (
+            self._continued(task, factored, strength) if self._can_reuse(task, factored) else None
+        )
         if found is None:
             found = search(rows, task, factored)
             self._prepared, self._kept = found[0], None
@@ -56,7 +58,7 @@ class Continuation:
             self._prepared, self._history = None, []
         return found
 
-    def _serves(self, task: Task, factored: bool) -> bool:
+    def _can_reuse(self, task: Task, factored: bool) -> bool:
         """Whether what was prepared suits the task. A quadratic's whitening holds its ridge."""
         if self._prepared is None or (factored and task.family.quadratic):
             return False
@@ -72,9 +74,9 @@ class Continuation:
         (l2, l1), old, last = task.penalties(), self._prepared, self._last
         problem = dataclasses.replace(old.problem, l2=l2, l1=l1)
         start = with_origin(self._extrapolated(strength, l1), -old.origin)
-        state = newton.begin(problem, old.state.point, old.state.loss, start, last.preconditioner)
+        state = newton.begin(old.state.point, old.state.loss, start, last.preconditioner)
         diagonal = factored and not last.preconditioner.sees_correlations
-        limits = limits_of(old, task, _PATIENCE if diagonal else None)
+        limits = limits_of(old, task, _MAX_PRODUCTS if diagonal else None)
         state = state._replace(spent=last.spent)
         end, self._kept = working_set.descend(old.rows, problem, limits, state, self._kept)
         prepared = old._replace(problem=problem)
@@ -91,13 +93,15 @@ class Continuation:
         size = xp.append(self._last.preconditioner.size, 1)
         before, move = points[1] - points[0], points[2] - points[1]
         # How the move for each unit of the penalties changed, from the one step to the next.
-        pace = _share(move * size, before * size) / positive_or_one(_share(last, earlier))
-        length = xp.clip(_share(coming, last) * xp.clip(pace, 0.5, None), 0, 1)
+        pace = _coefficient(move * size, before * size) / positive_or_one(
+            _coefficient(last, earlier)
+        )
+        length = xp.clip(_coefficient(coming, last) * xp.clip(pace, 0.5, None), 0, 1)
         ahead = points[2] + length * move
         return ahead if l1 is None else xp.where((ahead * points[2] > 0) | (l1 == 0), ahead, 0)
 
 
-def _share(vector: Array, other: Array) -> Array:
+def _coefficient(vector: Array, other: Array) -> Array:
     """The multiple of `other` that is nearest to `vector`."""
     return xp.vdot(vector, other) / positive_or_one(xp.vdot(other, other))
 
@@ -113,7 +117,7 @@ def slopes_at_zero(rows: AbstractRows, task: Task) -> Minimum:
         found.extend(search(*arguments))
         return found
 
-    empty = task._replace(start=xp.zeros_like(task.start), l1=_OVERWHELMING)
+    empty = task._replace(start=xp.zeros_like(task.start), l1=_HUGE_L1)
     minimum = minimise(rows, empty, remembered)
     (rows, _, problem, *_), end = found
     slopes = problem.free(problem.evaluate(problem.at(rows, end.point), end.point)[1])

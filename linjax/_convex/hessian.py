@@ -36,7 +36,7 @@ _SQUARE_PRODUCTS = 3
 _PROJECTIONS = 4
 # An outlier's leverage is cut off here, before it overflows.
 _GREATEST_LEVERAGE = 1e30
-# Products of fewer outputs than this wait for memory, and fewer multiplications for the caller.
+# Below this many outputs a pass is bound by memory; its overhead is worth so many multiplications.
 _MEMORY_BOUND, _OVERHEAD = 8, 5e6
 
 

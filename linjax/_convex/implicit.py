@@ -40,7 +40,7 @@ def _jvp(primals: Any, tangents: Any) -> tuple[Point, Point]:
     optimum, inputs = primals
     point, (rows, problem) = differentiable(optimum, inputs), inputs.value
     fixed = stop_gradient(problem)
-    signs, active = _face(fixed, optimum.point)
+    signs, active = _active_set(fixed, optimum.point)
 
     def gradient(inputs: Boxed[tuple[AbstractRows, Problem]]) -> Point:
         rows, problem = inputs.value
@@ -80,7 +80,7 @@ def _jvp(primals: Any, tangents: Any) -> tuple[Point, Point]:
 differentiable.defjvp(_jvp, symbolic_zeros=True)
 
 
-def _face(problem: Problem, point: Point) -> tuple[Any, Any]:
+def _active_set(problem: Problem, point: Point) -> tuple[Any, Any]:
     """The slopes of `|weight|`, and which parameters `l1` doesn't hold at zero."""
     if problem.l1 is None:
         return None, True

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float
 
 from .._backend import scan, when, xp
 from .._data.design import gram
-from .._data.rows import STATIC, AbstractRows, Block
+from .._data.rows import ASSUMED_ROWS, STATIC, AbstractRows, Block
 from .._numerics.guarded import positive_or_one
 from . import orthant, separation
 from .diagonal import Diagonal
@@ -30,7 +30,7 @@ _MOST_PASSES, _FACTORISATIONS = 64, 16
 # A matrix is measured again at once if a step's decrement is over this share of the one before.
 _SLOW = 0.1
 # A slope's rounding error matters from this share of its penalty.
-_BLURRED = 0.01
+_SLOPE_ERROR_SHARE = 0.01
 # One weight alone may change a typical score by this much in a step, if the loss saturates.
 _LONGEST_MOVE = 2.0
 # Far from the optimum, a model is minimised until this share of its gain is left.
@@ -60,8 +60,8 @@ class Hessian:
 
     @classmethod
     def empty(cls, rows: AbstractRows, family: AbstractFamily, diagonal: Diagonal) -> "Hessian":
-        """One that has yet to be measured. Batches are taken to be many rows."""
-        size, outputs, terms = rows.size or 2**20, len(diagonal.curvature), rows.width + 1
+        """One that has yet to be measured."""
+        size, outputs, terms = rows.size or ASSUMED_ROWS, len(diagonal.curvature), rows.width + 1
         apart = outputs == 1 or type(family).times is AbstractFamily.times
         count, side = (outputs, terms) if apart else (1, outputs * terms)
         # A wide one is singular, and then each factorisation may remove only one variable.
@@ -205,13 +205,13 @@ def newton_step(
     return step, dataclasses.replace(hessian, spent=spent), reached & trusted
 
 
-def is_blurred(problem: Problem, state: "State", epsilon: float) -> Any:
+def has_imprecise_slopes(problem: Problem, state: "State", epsilon: float) -> Any:
     """Whether the rounding error of some slope rivals the penalty that it is compared with."""
     if problem.l1 is None:
         return False
     hessian, l1 = state.preconditioner, problem.l1[:-1]
     error = epsilon * hessian.size * xp.sqrt(xp.abs(state.loss) * hessian.curvature.max())
-    return ((l1 > 0) & (l1 * _BLURRED < error)).any()
+    return ((l1 > 0) & (l1 * _SLOPE_ERROR_SHARE < error)).any()
 
 
 def penalty_change(problem: Problem, point: Point, step: Point) -> Array:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from jaxtyping import Array, Bool, Float, Int
 
 from .._backend import Boxed, epsilon, known, stop_gradient, xp
-from .._data.rows import AbstractRows
+from .._data.rows import ASSUMED_ROWS, AbstractRows
 from .._numerics.guarded import positive_or_one
 from . import implicit, lasso, newton, working_set
 from .factored import Factored
@@ -18,9 +18,9 @@ from .preparation import Prepared, Task, centred, with_origin, with_whitening, w
 # The most features for which a Hessian is factorised: of dense rows, and of sparse or few rows.
 _MOST_FACTORED, _MOST_FACTORED_SPARSE = 4096, 512
 # A well-conditioned system takes up to this many products with the diagonal preconditioner.
-_EASY = 15
+_EASY_PRODUCTS = 15
 # A fit is unresolved if rounding its parameters could cost this share of the loss without features.
-_UNRESOLVED = 3e-3
+_UNRESOLVED_SHARE = 3e-3
 _DEFAULT_STEPS = 200
 
 
@@ -84,13 +84,13 @@ def minimise(rows: AbstractRows, task: Task, searcher: Callable[..., Any] | None
 def search(rows: AbstractRows, task: Task, factored: bool) -> tuple[Prepared, newton.State]:
     """Descend with `factored` Hessians or with the diagonal, as cheaply as the problem allows.
 
-    If whitening is dear and a ridge can vouch for the result, it waits until the diagonal is slow.
-    Float64, on a back end that has it, waits until rounding is what stops the descent.
+    If whitening is costly and there is a ridge, which bounds the error left, the diagonal is tried
+    first. If rounding is what stops the descent, the host resumes it in float64.
     """
     prepare = with_whitening if factored else without_whitening
-    size, terms = rows.size or 2**20, rows.width + 1  # Batches are taken to be many.
+    size, terms = rows.size or ASSUMED_ROWS, rows.width + 1
     cost = int((size + terms) * terms**2 / 2 / pass_cost(size, terms, len(task.start)))
-    if factored and cost >= 2 * _EASY and known(xp.all(task.l2 > 0)):
+    if factored and cost >= 2 * _EASY_PRODUCTS and known(xp.all(task.l2 > 0)):
         prepared, end = _descend(without_whitening(rows, task), task, cost // 2)
         if _is_stalled(end, task):
             prepared, end = _resume(prepare, rows, task, prepared, end)
@@ -105,7 +105,7 @@ def is_imprecise(task: Task, prepared: Prepared, end: newton.State) -> bool:
     """On the host, whether the rounding of the rows may be what ended a descent."""
     separable = end.separating.any()
     noisy = end.noise > epsilon() * abs((prepared.state if separable else end).loss)
-    noisy |= lasso.is_blurred(prepared.problem, end, prepared.rows.epsilon)
+    noisy |= lasso.has_imprecise_slopes(prepared.problem, end, prepared.rows.epsilon)
     return bool(
         _is_stalled(end, task) or (end.converged and (noisy or (end.far and not separable)))
     )
@@ -129,16 +129,16 @@ def _is_stalled(end: newton.State, task: Task) -> Bool[Array, ""]:
 
 
 def _descend(
-    prepared: Prepared, task: Task, patience: int | None = None
+    prepared: Prepared, task: Task, max_products: int | None = None
 ) -> tuple[Prepared, newton.State]:
-    limits = limits_of(prepared, task, patience)
+    limits = limits_of(prepared, task, max_products)
     return prepared, working_set.descend(prepared.rows, prepared.problem, limits, prepared.state)[0]
 
 
-def limits_of(prepared: Prepared, task: Task, patience: int | None) -> newton.Limits:
+def limits_of(prepared: Prepared, task: Task, max_products: int | None) -> newton.Limits:
     """When a descent stops."""
     tol = epsilon() ** 1.5 if task.tol is None else task.tol
-    return newton.Limits(_max_steps(task), tol, xp.abs(prepared.state.loss), patience)
+    return newton.Limits(_max_steps(task), tol, xp.abs(prepared.state.loss), max_products)
 
 
 def _max_steps(task: Task) -> Any:
@@ -154,5 +154,5 @@ def _unresolved(prepared: Prepared, end: newton.State) -> Bool[Array, " features
         # Rounding may have ended the descent while an outlier's noise still hid a large gradient.
         left = (xp.square(end.gradient) * (least > 0) / positive_or_one(least))[:, :-1].sum(0)
         cost += left / 4 * (end.far & ~end.separating.any())
-    large = end.converged & (cost.sum() > _UNRESOLVED * xp.abs(prepared.state.loss))
+    large = end.converged & (cost.sum() > _UNRESOLVED_SHARE * xp.abs(prepared.state.loss))
     return large & (cost > cost.max(initial=0) / 100)

@@ -25,11 +25,11 @@ Preconditioner = Diagonal | Factored | lasso.Hessian
 _SUFFICIENT = 1e-4
 # A difference of two losses that is under this share of them may be float32's rounding error.
 _INDISTINCT = 1e-4
-# A descent gives up when it has refused so many steps since one that gained distinctly.
+# A descent gives up after this many rejected steps with no gain above rounding error.
 _MOST_REFUSED = 100
-# The least and the most that is left of a refused step; and if the loss is piecewise quadratic.
+# Bounds on the backtracking factor: for a loss that saturates, and for one that may have kinks.
 _SHARES, _SHARES_AT_KINK = (0.1, 0.5), (0.01, 0.999)
-# What is left of a step that leaps, and of a start that is worse than none.
+# The backtracking factor after a leap (see below), or a start that is worse than the null model.
 _RETREAT = 0.3
 # A step leaps if it takes an unsaturated score past saturation plus this multiple of what it was.
 _GROWTH = 4
@@ -39,7 +39,7 @@ _FORCING = 0.2
 # a few more are allowed after each so many steps. Among very many classes, each has so few rows
 # that an exact step overshoots until much later.
 _EARLY, _EARLY_AMONG_MANY = (0.03, 1), (1e-4, 12)
-# While a row escapes, the decrement falls by about e at a step, and never by this much.
+# On separable data the decrement falls by a factor of about e at each step, and never by this.
 _SETTLING = 30
 # After a step whose decrement is under this share of the loss, the next may be the last.
 _NEAR = 1e-3
@@ -57,13 +57,13 @@ class Limits(NamedTuple):
     Attributes:
         tol: The share of the loss that may be left.
         baseline: The size of the loss without features.
-        patience: If given, the descent gives up when a system takes more products than this.
+        max_products: If given, the descent gives up when a system takes more products than this.
     """
 
     max_steps: Int[Array, ""]
     tol: Scalar
     baseline: Scalar
-    patience: int | None = None
+    max_products: int | None = None
 
     @property
     def negligible(self) -> Scalar:
@@ -102,10 +102,8 @@ class State(NamedTuple):
     more: Flag
 
 
-def begin(
-    problem: Problem, null: Point, loss: Scalar, start: Point, preconditioner: Preconditioner
-) -> State:
-    """Try `start`, and retreat to the model without features, `null`, if its `loss` is lower."""
+def begin(null: Point, loss: Scalar, start: Point, preconditioner: Preconditioner) -> State:
+    """A line search from `null`, the featureless model of this `loss`, to `start`."""
     zero, false = xp.zeros_like(loss), xp.zeros((), bool)
     return State(
         point=null,
@@ -140,7 +138,7 @@ def descend(rows: AbstractRows, problem: Problem, limits: Limits, state: State) 
         loss, gradient = problem.averaged(sums[0], sums[1], point)
         gradient = problem.free(gradient)
         margin = min(_INDISTINCT, rows.epsilon**0.5) * xp.abs(state.loss)
-        accepted, shorter = _judge(problem, state, step, loss, gradient, leaps > 0, margin)
+        accepted, shorter = _armijo_test(problem, state, step, loss, gradient, leaps > 0, margin)
         more = (state.refused < _MOST_REFUSED) & (state.length > 0)
         if problem.family.may_be_flat:  # Stay, and find a damped step, rather than search on.
             shorter *= (shorter * _TOO_LONG >= 1) | (state.damping >= _MOST_DAMPING)
@@ -154,7 +152,7 @@ def descend(rows: AbstractRows, problem: Problem, limits: Limits, state: State) 
         wanted = accepted & (moved.steps < limits.max_steps)
         if known(~wanted):
             return moved._replace(more=wanted)
-        return select(accepted, _propose(expanded, problem, limits, moved, wanted), refused)
+        return select(accepted, _next_step(expanded, problem, limits, moved, wanted), refused)
 
     end = loop(lambda state: state.more, iterate, state)
     # The last step is too short to need a test, and squares the error.
@@ -164,7 +162,7 @@ def descend(rows: AbstractRows, problem: Problem, limits: Limits, state: State) 
 
 
 def _damping(state: State, limits: Limits) -> Scalar:
-    """More after a step that had to be cut, less after a whole one, and none to prove the end."""
+    """Levenberg-Marquardt damping: more after a cut step, less after a whole one, 0 at the end."""
     start = xp.where((state.length == 0) & (state.steps >= 0), _LEAST_DAMPING, 0)
     more = xp.where(state.damping > 0, state.damping, start) / xp.maximum(
         state.length, 1 / _TOO_LONG
@@ -192,11 +190,11 @@ def _evaluate(block: Block, family: AbstractFamily, step: Point, penalised: Flag
 
 
 def _decrement(problem: Problem, state: State, step: Point) -> Scalar:
-    """What `step` gains if the loss is linear. Of Newton's step, twice what it is to gain."""
+    """`-gradient' step`, less the change of the `l1` penalty. For Newton's step, `g' H^-1 g`."""
     return -inner(state.gradient, step) - lasso.penalty_change(problem, state.point, step)
 
 
-def _judge(
+def _armijo_test(
     problem: Problem,
     state: State,
     step: Point,
@@ -221,7 +219,7 @@ def _judge(
     return accepted & ~leaps & xp.isfinite(loss), shorter
 
 
-def _propose(
+def _next_step(
     expanded: AbstractRows, problem: Problem, limits: Limits, state: State, wanted: Flag
 ) -> State:
     """Newton's step from a new point, and whether that point is the end.
@@ -248,7 +246,7 @@ def _propose(
     suspect = ~problem.penalised[:-1].all() & (decrement <= _INDISTINCT * limits.baseline)
     suspect &= decrement > previous / _SETTLING
     rounding, needed = xp.where(fresh, rounding, 0), wanted & (small | suspect)
-    far, escaping, separating = _examine(expanded, problem, limits, state, rounding, needed)
+    far, escaping, separating = _test_separation(expanded, problem, limits, state, rounding, needed)
 
     # A far move is rounding error if no row is escaping and the decrement has stopped falling.
     optimal = small & (~far | ~escaping & (decrement > previous / 4)) & (state.damping == 0)
@@ -261,7 +259,7 @@ def _propose(
         far=far,
         separating=separating,
         converged=going & (optimal | exhausted),
-        more=going & ~(optimal | exhausted) & (solved | (limits.patience is None)),
+        more=going & ~(optimal | exhausted) & (solved | (limits.max_products is None)),
     )
 
 
@@ -273,7 +271,7 @@ def _rounding(problem: Problem, state: State, epsilon: float) -> tuple[Scalar, S
     return epsilon * xp.sqrt(terms.max()), epsilon**2 * noise
 
 
-def _examine(
+def _test_separation(
     expanded: AbstractRows,
     problem: Problem,
     limits: Limits,
@@ -344,16 +342,16 @@ def _newton_step(
     # beside an outlier's, and only with several outputs.
     negligible = limits.negligible * loss + state.noise
     least = problem.l2 + fresh * hessian.least
-    doubtful = (size <= negligible) & ~(fresh & (hessian.sees_correlations and len(right) == 1))
+    needs_bound = (size <= negligible) & ~(fresh & (hessian.sees_correlations and len(right) == 1))
 
     def unsolved(residual: Point, size: Scalar) -> Flag:
-        if known((size > target) | ~doubtful):
+        if known((size > target) | ~needs_bound):
             return size > target
         bound = inner(residual * ((least > 0) / positive_or_one(least)), residual)
         overlooked = (bound > negligible) & (~fresh | (size > _OVERLOOKED * target))
-        return (size > target) | doubtful & overlooked
+        return (size > target) | needs_bound & overlooked
 
-    most = limits.patience or _MOST_PRODUCTS
+    most = limits.max_products or _MOST_PRODUCTS
     if hessian.sees_correlations:  # Rather than go on for long with a stale one, measure it again.
         most = xp.where(fresh, most, hessian.cost / 2 + 2 * _FEW_PRODUCTS)
     crowded = isinstance(hessian, Factored) and hessian.centers is not None

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 
 from .._backend import known, rounded, xp
 from .._data.design import finite_rows
-from .._data.rows import AbstractRows, Block
+from .._data.rows import AbstractRows, Block, mirrored
 from .._numerics.covariance import Blend
 from .._numerics.guarded import positive_or_one
 from .._numerics.moments import Sums, class_sums, power_of_two, target_sums
@@ -28,7 +28,7 @@ _FAR = 4
 
 
 class Task(NamedTuple):
-    """What is asked for, beside the rows.
+    """The loss, start, penalties and limits of a fit: all but its rows.
 
     Attributes:
         start: Zeros are replaced by a guess from the moments.
@@ -71,7 +71,7 @@ class Prepared(NamedTuple):
 
 def with_whitening(rows: AbstractRows, task: Task) -> Prepared:
     """Prepare for factorised Hessians. The rows' covariance gives the rank, a frame and a guess."""
-    surveyed, copies = (rows, 1) if task.use_bias else (rows.then(_mirrored), 2)
+    surveyed, copies = (rows, 1) if task.use_bias else (rows.then(mirrored), 2)
     sums = target_sums(surveyed, functools.partial(_targets, task.family, rows.size is None))
     assert sums.targets is not None
     total, (means, squares, products) = sums.total_weight, sums.targets
@@ -155,7 +155,7 @@ def _prepared(
     null, first = problem.free(null) + fixed, problem.free(first) + fixed
     if rows.sparse:  # Its products take and give matrices that are stored by columns.
         null, first = null.T.copy().T, first.T.copy().T
-    state = newton.begin(problem, null, loss, first, preconditioner(problem))
+    state = newton.begin(null, loss, first, preconditioner(problem))
     return Prepared(rows, origin, problem, state, start.shares * total_weight, finite, False)
 
 
@@ -175,7 +175,7 @@ def centred(rows: AbstractRows, origin: Float[Array, " features"]) -> AbstractRo
 
 
 def with_origin(point: Point, origin: Float[Array, " features"]) -> Point:
-    """The parameters that give the features the scores that `point` gives them less `origin`."""
+    """Turn parameters for `x - origin` into parameters for `x` with the same scores."""
     if known(~origin.any()):
         return point
     weight = rounded(point[:, :-1])
@@ -196,12 +196,6 @@ def _frame(whitening: Whitening, mean: Float[Array, " features"], use_bias: bool
 
 def _shifted(origin: Array, block: Block) -> Block:
     return block._replace(x=block.x - xp.asarray(origin, block.x.dtype))
-
-
-def _mirrored(block: Block) -> Block:
-    """The rows and their negatives, whose covariance is the rows' moments about zero."""
-    twice = (None if a is None else xp.concatenate([a, a]) for a in block[1:])
-    return Block(xp.concatenate([block.x, -block.x]), *twice)
 
 
 def _without_features(block: Block) -> Block:

@@ -2,7 +2,8 @@
 
 Near a minimum, Newton's step moves every score by little. A row that is predicted ever better
 gains next to nothing, yet moves by about 1 at each step. So does an outlier, until the other rows
-outweigh it. The loss has no minimum if the step can be followed for ever and harms no row.
+outweigh it. Such rows are called escaping. The loss has no minimum if the step can be followed for
+ever without raising any row's loss.
 """
 
 import math
@@ -83,17 +84,17 @@ def separating_terms(
 ) -> Bool[Array, " terms"]:
     """The terms along which `step` shows that the loss falls for ever; or none.
 
-    Harm is judged against how far the step's weights move a typical row, which for an outlier's
-    step is very little. Among rows that escape at several speeds, a step may harm some that are far
-    ahead; so once the loss is `flat` to rounding error, it is enough that a weight still strides,
-    or that the fit is `perfect`.
+    No row's loss may rise, by a tolerance that follows how far the step moves a typical row (for an
+    outlier's step, very little). If rows escape at several speeds, the step may raise the loss of
+    some that are far ahead. So once the loss is `flat` to rounding error, it is enough that a
+    weight still takes long steps, or that the fit is `perfect`.
     """
     typical = typical_sizes(expanded.sum(lambda block: logarithms(block.x, block.weight)))
     strides = xp.abs(step).max(0) * typical * ~problem.penalised
     error = _NO_MOVE * xp.minimum(strides[:-1].sum(), 1)
     direction = xp.where(xp.append(strides[:-1] > error / 10, True), step, 0)
-    harmed, balance = expanded.sum(_count_harm, problem.family, direction, error)
-    endless = ((harmed == 0) | flat & (strides[:-1].max() > _STRIDE * ~perfect)) & (balance > 0)
+    rising, balance = expanded.sum(_count_rising, problem.family, direction, error)
+    endless = ((rising == 0) | flat & (strides[:-1].max() > _STRIDE * ~perfect)) & (balance > 0)
     return endless & (strides > _SHORT_MOVE * xp.minimum(strides.max(), 1))
 
 
@@ -115,7 +116,7 @@ def typical_sizes(sums: Float[Array, "2 features"]) -> Float[Array, " terms"]:
     return xp.append(xp.exp(sums[0] / positive_or_one(sums[1])), 1)
 
 
-def _count_harm(
+def _count_rising(
     block: Block, family: AbstractFamily, direction: Point, error: Array
 ) -> tuple[Array, Array]:
     """Whether any row's loss rises in the end; and the escaping rows' gain less the others'."""
@@ -123,8 +124,8 @@ def _count_harm(
     length = xp.abs(change).max(0)
     slope = _derivatives(block, family, change / positive_or_one(length) * _FOREVER).slope
     rise = (slope / positive_or_one(xp.abs(slope).max(0)) * change).sum(0)
-    harmed = (block.weight > 0) & (length > error) & ~(rise <= error)  # So is a slope's overflow.
+    rising = (block.weight > 0) & (length > error) & ~(rise <= error)  # So is a slope's overflow.
     move, curvature = _moves(block, family, change)
     escaping = _escapes(block, family, change) & (move > _LONG_MOVE)
     gain = curvature * block.weight * move**2
-    return harmed.any().astype(gain.dtype), xp.where(escaping, gain, -gain).sum()
+    return rising.any().astype(gain.dtype), xp.where(escaping, gain, -gain).sum()

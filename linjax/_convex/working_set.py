@@ -124,7 +124,7 @@ def _descend_within(
 
     parts = {name: getattr(problem, name)[terms] for name in ("l2", "l1", "movable")}
     problem = dataclasses.replace(problem, **parts)
-    first = newton.begin(problem, state.point[:, terms], state.loss, start[:, terms], kept.hessian)
+    first = newton.begin(state.point[:, terms], state.loss, start[:, terms], kept.hessian)
     end = newton.descend(kept.rows, problem, limits, first)
     hessian, whole = end.preconditioner, state.preconditioner
     size = among_all(xp.append(hessian.size, 0))[:-1]

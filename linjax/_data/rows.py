@@ -28,7 +28,7 @@ _QUICK_PRODUCT = 2**29
 # To factorise the Gram matrix of so few features costs no more than an iteration's products.
 _NARROW = 512
 # The number of rows that cost estimates assume for batches, whose size is unknown.
-_MANY_ROWS = 2**20
+ASSUMED_ROWS = 2**20
 
 
 class Block(NamedTuple):
@@ -110,7 +110,7 @@ class AbstractRows(abc.ABC):
     @property
     def is_too_sparse(self) -> bool:
         """Whether the rows are sparse, and products of their dense form would be slow."""
-        size = self.size or _MANY_ROWS
+        size = self.size or ASSUMED_ROWS
         slow = size * self.width * min(size, self.width) > _QUICK_PRODUCT
         return self.sparse and self.width > _NARROW and slow
 
@@ -185,6 +185,12 @@ class AbstractRows(abc.ABC):
     def in_double(self) -> Self:
         """These rows in float64 blocks, on a back end that has them."""
         return self
+
+
+def mirrored(block: Block) -> Block:
+    """The rows and their negatives, whose covariance is the rows' moments about zero."""
+    twice = (None if a is None else xp.concatenate([a, a]) for a in block[1:])
+    return Block(xp.concatenate([block.x, -block.x]), *twice)
 
 
 def _with_columns(index: Array, block: Block) -> Block:
