@@ -20,7 +20,10 @@ orders = st.permutations(range(ROWS)).map(np.array)
 
 # The perceptron's rule depends on the order of the rows, and on the units of the columns.
 OPTIMISED = {name: case for name, case in CASES.items() if name != "perceptron"}
-CLASSIFIERS = [name for name, case in OPTIMISED.items() if hasattr(case.model, "num_classes")]
+# Ordered classes can't be renamed.
+CLASSIFIERS = [
+    n for n, c in OPTIMISED.items() if hasattr(c.model, "num_classes") and n != "ordinal"
+]
 CONTINUOUS = [name for name, case in OPTIMISED.items() if case.data[0] is THREE[0]]
 
 
@@ -149,6 +152,7 @@ def stationarity(name, model, X, y, l2):
 @given(data=awkward_data(), l2=st.sampled_from([0.0, 1e-2]))
 def test_a_fit_is_finite_and_optimal_or_says_why_not(name, data, l2):
     X, y = data
+    y = np.c_[y == 0, y == 1] if name == "multilabel" else y
     keywords = {"max_steps": 5} if name == "perceptron" else {"l2": l2}
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always", lj.ConvergenceWarning)
@@ -156,6 +160,6 @@ def test_a_fit_is_finite_and_optimal_or_says_why_not(name, data, l2):
     assert np.isfinite(solution.loss)
     assert np.isfinite(outputs(name, solution, X)).all()
     reasons = [] if solution.converged else [lj.Status[solution.status]]
-    assert [str(warning.message) for warning in said] == reasons
+    assert [str(warning.message).split(" The columns")[0] for warning in said] == reasons
     if solution.converged and name in ("least_squares", "softmax", "poisson"):
         assert stationarity(name, solution.model, X, y, l2) < 1e-4

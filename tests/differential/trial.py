@@ -178,7 +178,11 @@ def convex_answer(family, X, y, share, model, l2=0.0, l1=0.0):
         )
         scores = scores if gain.sum() < 1e-6 else np.nan * scores
     values = family.predictions(Z, w, scores)
-    terms = (np.abs(X) @ np.abs(w[weights].reshape(outputs, -1).T)).max(1)
+    weight = w[weights].reshape(outputs, -1).T
+    if not l2 and not l1:  # Of the weights that give these scores, a fit has the shortest.
+        shortest = np.linalg.lstsq(Z - Z.mean(0), (Z - Z.mean(0)) @ weight)[0]
+        weight = np.maximum(np.abs(weight), np.abs(shortest))
+    terms = (np.abs(X) @ np.abs(weight)).max(1)
     saturated = values.max(1) > 1 - 1e-9 if family.predictions(Z, w, 0 * scores).any() else False
     distance = np.sqrt(((design[..., active] @ solvers.inverse_root(root)) ** 2).mean((1, 2)))
     distance = np.where(saturated, 1, np.maximum(distance / np.median(distance), 1))
