@@ -111,9 +111,8 @@ class ShardedRows(TracedRows):
 
         common = Boxed((self.stages, args))
         if self.axes is None:
-            runs = masked(
-                *stacked(self.data, -(-self.size // _count(self.mesh, self.mesh.auto_axes)))
-            )
+            length = -(-self.size // _count(self.mesh, self.mesh.auto_axes))
+            runs = masked(*stacked(self.data, length, "constant"))
             result = jax.vmap(local, (0, None), 0 if per_row else None, _RUNS)(runs, common)
             return (
                 jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), result) if per_row else result

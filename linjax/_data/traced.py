@@ -32,13 +32,13 @@ def masked(block: Block, live: Bool[ArrayLike, " rows"]) -> Block:
     return block._replace(weight=jnp.where(live, weight, 0))
 
 
-def stacked(data: Block, length: int) -> tuple[Block, Bool[Array, "blocks length"]]:
-    """Blocks on a leading axis, filled up with copies of the last row; and which rows are real."""
+def stacked(data: Block, length: int, mode: str) -> tuple[Block, Bool[Array, "blocks length"]]:
+    """Blocks on a leading axis, filled up in a `mode` of `jnp.pad`; and which rows are real."""
     size = len(data.x)
 
     def stack(array: Array) -> Array:
         padding = [(0, -size % length)] + [(0, 0)] * (array.ndim - 1)
-        return jnp.pad(array, padding, "edge").reshape(-1, length, *array.shape[1:])
+        return jnp.pad(array, padding, mode).reshape(-1, length, *array.shape[1:])
 
     return jax.tree.map(stack, data), jnp.arange(size + -size % length).reshape(-1, length) < size
 
@@ -87,7 +87,7 @@ def _reduce_jvp(merge: Callable[[T, T], T], length: int, primals: Any, tangents:
         def part(item: Any) -> T:
             return visit(*(item if moving else _window(data, item, length)[1:]))
 
-        items = stacked(data, length) if moving else jnp.arange(-(-len(data.x) // length))
+        items = stacked(data, length, "edge") if moving else jnp.arange(-(-len(data.x) // length))
         zeros = _zeros(part, jax.tree.map(lambda a: a[0], items))
         return scan(lambda total, item: (merge(total, part(item)), None), zeros, items)[0]
 

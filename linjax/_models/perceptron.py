@@ -194,7 +194,7 @@ def _correct_mistakes(place: _Place, block: Block, count: Array, *, ahead: int) 
         now, lag = lax.fori_loop(0, wrong.any().astype(int), update, (now, place.lag))
         return _Place(row + 1, now, lag, visits + size, place.erred | wrong.any())
 
-    return lax.while_loop(lambda place: place.row < count, step, place)
+    return loop(lambda place: place.row < count, step, place)
 
 
 @sequential_vmap
