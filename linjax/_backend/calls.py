@@ -100,13 +100,17 @@ def call_traced(function: Callable[..., T], *args: Any, **keywords: Any) -> T:
     return _program(function, Boxed((args, keywords))).value
 
 
+def _apply(function: Callable[..., T], args: tuple, keywords: dict[str, Any]) -> T:
+    return function(*args, **keywords)
+
+
 def dispatched(function: Callable[P, T]) -> Callable[P, T]:
     """Run a public function of parameter-sized arrays on the host if they have values."""
 
     @functools.wraps(function)
     def call(*args: P.args, **keywords: P.kwargs) -> T:
         if is_eager():
-            return call_on_host(lambda a, k: function(*a, **k), args, keywords)
+            return call_on_host(_apply, function, args, keywords)
         return call_traced(function, *args, **keywords)
 
     return call

@@ -80,7 +80,7 @@ def solve_triangular(matrix: Any, right: Any, *, lower: bool) -> Any:
     """The `x` with `matrix @ x = right`, for a triangular matrix and a vector or matrix."""
     columns = right.reshape(len(right), -1)
     if is_host():
-        trsm = scipy.linalg.get_blas_funcs("trsm", (matrix, columns))
+        trsm: Any = scipy.linalg.get_blas_funcs("trsm", (matrix, columns))
         with _scipy_threads(matrix):
             return trsm(1, matrix, columns, lower=lower).reshape(right.shape)
     solver = functools.partial(lax.linalg.triangular_solve, left_side=True, lower=lower)

@@ -96,7 +96,7 @@ def _read(name: str, value: Any, default: Any) -> Any:
         also = ", or one for each feature" * (name in _FOR_EACH_FEATURE)
         raise ValueError(
             f"{name} must be one number{also}, not an array of shape {numbers.shape}. To try "
-            "several, use jax.vmap or cross_validate."
+            "several, use path, or cross_validate's grid."
         )
     if isinstance(numbers, Tracer):
         return numbers

@@ -58,7 +58,7 @@ def as_design(X: Any) -> Any:
         return as_array("X", X)
     X = X.to_bcoo() if hasattr(X, "to_bcoo") else X
     if not (is_eager() and is_on_host(X.data)):
-        return _real("X", TracedSparse.of(X.data, *X.indices.T, X.shape))
+        return _real("X", TracedSparse.of(X.data, X.indices[:, 0], X.indices[:, 1], X.shape))
     entries, index = np.asarray(X.data, np.float64), np.asarray(X.indices)
     inside = (index < X.shape).all(1)
     return as_design(scipy.sparse.coo_array((entries[inside], tuple(index[inside].T)), X.shape))

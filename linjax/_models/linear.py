@@ -105,7 +105,7 @@ def solve_convex(
         (minimum.unresolved.any(), Status.unresolved),
         (~minimum.converged, Status.max_steps),
     )
-    counts = minimum.counts if counts is None else counts
-    status = data_status(counts, minimum.finite, otherwise=status)
+    totals: Any = minimum.counts if counts is None else counts
+    status = data_status(totals, minimum.finite, otherwise=status)
     columns = xp.where(separable, minimum.separating[:-1], minimum.unresolved)
     return conclude(model, loss, status, minimum.steps, columns)

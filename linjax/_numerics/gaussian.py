@@ -107,7 +107,7 @@ class Precision(eqx.Module):
         """The identity, for `raw_scales` of the given shape."""
         width = shape[-1]
         zeros = functools.partial(np.zeros, dtype=float_dtype())
-        support = Support(np.ones(width), zeros((width, width)), zeros((width, width)))
+        support = Support._make((np.ones(width), zeros((width, width)), zeros((width, width))))
         return cls(*as_result((zeros(shape), zeros((*shape, width)), support)))
 
     @classmethod

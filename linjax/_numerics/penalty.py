@@ -13,7 +13,7 @@ def for_each_feature(name: str, strength: Any, width: int) -> Float[Array, " fea
     if np.shape(strength) not in ((), (width,)):
         raise ValueError(
             f"{name} must be one number, or one for each of the {width} features, not an array of "
-            f"shape {np.shape(strength)}. To try several, use jax.vmap or cross_validate."
+            f"shape {np.shape(strength)}. To try several, use path, or cross_validate's grid."
         )
     return xp.broadcast_to(strength, (width,))
 

@@ -7,7 +7,7 @@ of a dependency fall only on columns in larger units, where they don't change th
 
 from typing import NamedTuple
 
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from .._backend import epsilon, known, linalg, scan, stop_gradient, when, xp
 from .._data.design import project
@@ -55,7 +55,9 @@ def right_sides(sums: Sums, scale: Array) -> Float[Array, "count features"]:
     return sums.targets.products / spread[:, None] / scale
 
 
-def _is_significant(covariances: Array, variances: Array, size: Array) -> Bool[Array, " columns"]:
+def _is_significant(
+    covariances: Array, variances: Array, size: ArrayLike
+) -> Bool[Array, " columns"]:
     return size * (covariances**2).mean(0) > _SIGNIFICANT * variances
 
 

@@ -15,6 +15,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._backend import WORKERS, float_dtype, in_threads, xp
+from .._backend.context import varying
 from .._data.host import HostRows
 from .._data.padding import extended, next_power_of_two
 from .._data.rows import AbstractRows, Block, add
@@ -155,7 +156,7 @@ def _traced_epoch(rows: TracedRows, step: Step[T], shuffle: bool) -> Callable[[T
         index = index if ends is None else jnp.searchsorted(ends, index, side="right")
         return step(state, take(index), jnp.minimum(total - i * length, length))
 
-    return lambda state: lax.fori_loop(0, -(-total // length), visit, state)
+    return lambda state: lax.fori_loop(0, -(-total // length), visit, varying(state))
 
 
 def _dense_taker(rows: TracedRows) -> Callable[[Array], Block]:
