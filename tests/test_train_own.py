@@ -222,7 +222,11 @@ def test_a_partition_takes_a_model_of_labels_and_averages_only_its_schedule_free
     inner = state.inner_states["weight"].inner_state
     weight = contrib.schedule_free_eval_params(inner._replace(z=inner.z[0]), weight)
     labels = eqx.tree_at(lambda m: (m.weight, m.bias), MODEL, ("weight", "bias"))
-    assert_ends_at(optax.partition(parts, labels), (weight, bias))
+    optimizer = optax.partition(parts, labels)
+    held = [cell.cell_contents for cell in optimizer.init.__closure__]
+    assert_ends_at(optimizer, (weight, bias))
+    after = [cell.cell_contents for cell in optimizer.init.__closure__]
+    assert list(map(id, after)) == list(map(id, held))
 
 
 @pytest.mark.parametrize("momentum", [None, 0.9])

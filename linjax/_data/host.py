@@ -26,7 +26,7 @@ _BLOCK_ENTRIES = 2**21
 # Past the most rows, the vectors of a block leave the cache. Under the least, merging matrices of
 # features by features costs more than making them, unless the block would be of the largest size.
 _MOST_ROWS, _LEAST_ROWS, _LARGEST_BLOCK = 2**15, 2**11, 2**23
-# Fewer rows, or stored entries, than this don't repay the start of a thread.
+# Fewer rows or entries than this don't repay the start of a thread. Dense ones count twice.
 _THREAD_ROWS, _THREAD_ENTRIES = 2**12, 2**17
 # A product takes about this many times as long over a stored entry as over a dense one.
 _SPARSE_COST = 4
@@ -139,7 +139,8 @@ class HostRows(AbstractRows):
             width = max(math.prod(x.shape[1:]), self.width, 1)
             least = max(min(_LEAST_ROWS, _LARGEST_BLOCK // width), 1)
             count = -(-size // min(max(_BLOCK_ENTRIES // width, least), _MOST_ROWS))
-            count = max(count, min(size // _THREAD_ROWS, WORKERS), 1)
+            threads = min(size // _THREAD_ROWS, 2 * size * width // _THREAD_ENTRIES, WORKERS)
+            count = max(count, threads, 1)
             count += -count % WORKERS if WORKERS < count < size - WORKERS else 0
         edges = [size * i // count for i in range(count + 1)]
         return list(itertools.starmap(slice, itertools.pairwise(edges)))

@@ -124,12 +124,9 @@ def trial(seed, route, name=None, shape=None):
         return "separable"
     spread = np.sqrt(share @ solvers.centred(np.float64(X), share) ** 2)
     offset = (np.abs(share @ X) / np.where(spread > 0, spread, np.inf)).max()
-    allowed = (
-        5e-5
-        + 1e-7 * answer.condition * answer.distance
-        + 1e-6 * offset
-        + 8 * EPS * np.asarray(answer.terms)
-    )
+    # The manual's bounds, which grow with a row's distance, and the rounding of the row's terms.
+    allowed = np.maximum(5e-5, 5e-6 * answer.distance) + 1e-7 * answer.condition * answer.distance
+    allowed = allowed + 1e-6 * offset + 8 * EPS * np.asarray(answer.terms)
     if complaint is not None:
         honest = "too small" in complaint or "can't resolve" in complaint
         assert honest and np.max(allowed) > BEYOND, f"false alarm ({complaint[:40]}): {about}"  # noqa: PT018
