@@ -5,9 +5,9 @@ it. If what is left is rounding noise, the column depends on them. In that order
 of a dependency fall only on columns in larger units, where they don't change the shortest solution.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, Bool, Float
 
 from .._backend import epsilon, known, linalg, scan, stop_gradient, when, xp
 from .._data.design import project
@@ -55,9 +55,7 @@ def right_sides(sums: Sums, scale: Array) -> Float[Array, "count features"]:
     return sums.targets.products / spread[:, None] / scale
 
 
-def _is_significant(
-    covariances: Array, variances: Array, size: ArrayLike
-) -> Bool[Array, " columns"]:
+def _is_significant(covariances: Array, variances: Array, size: Any) -> Bool[Array, " columns"]:
     return size * (covariances**2).mean(0) > _SIGNIFICANT * variances
 
 
